@@ -1,0 +1,1 @@
+"""Runs a model: scheduling, weights, kernels, the KV cache and sampling."""

@@ -1,0 +1,52 @@
+"""The cores and memory that this process may use, inside a container or not."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import psutil
+from llvmlite import binding
+from numpy.typing import NDArray
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+_CACHE_LINE = 64
+
+
+def usable_cores() -> int:
+    """Physical cores, since two threads on one core share its vector units."""
+    process = psutil.Process()
+    limits = [psutil.cpu_count(logical=False) or 1]
+    if hasattr(process, "cpu_affinity"):
+        limits.append(len(process.cpu_affinity()))
+    quotas = [*_cgroup_values("cpu.max")]
+    quotas += map(list.__add__, _cgroup_values("cpu.cfs_quota_us"), _cgroup_values("cpu.cfs_period_us"))
+    limits += [math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdigit()]
+    return min(limits)
+
+
+def usable_memory_bytes() -> int:
+    values = [*_cgroup_values("memory.max"), *_cgroup_values("memory.limit_in_bytes")]
+    return min([psutil.virtual_memory().total, *(int(text) for (text,) in values if text.isdigit())])
+
+
+def _cgroup_values(name: str) -> Iterator[list[str]]:
+    """The file's words in this process's control group, version 1 or 2, and in each above it."""
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        own = Path(group.lstrip("/"))
+        for folder in (own, *own.parents):
+            if (file := _CGROUPS / controllers / folder / name).exists():
+                yield file.read_text().split()
+
+
+def allocate(size_bytes: int) -> NDArray[np.uint8]:
+    """Aligned memory that is committed when first written, in huge pages where Linux has them."""
+    memory = np.empty(size_bytes + _CACHE_LINE, np.uint8)
+    return memory[-memory.ctypes.data % _CACHE_LINE :][:size_bytes]
+
+
+def processor_name() -> str:
+    """With its instruction sets, which virtual machines of one name do not share."""
+    return f"{binding.get_host_cpu_name()} {binding.get_host_cpu_features().flatten()}"

@@ -1,0 +1,221 @@
+"""Paged attention that reads the KV blocks where they lie.
+
+The query heads that share a KV head are the rows of a tile, so a block is read once for all of
+them. The softmax is carried from one span of context to the next. Spans start at fixed positions,
+so a token's result does not depend on how its prompt was cut into chunks.
+"""
+
+import numpy as np
+from numba import prange
+
+from engine.kernels.cpu import simd
+from engine.kernels.cpu.jit import kernel, routine
+from engine.kernels.cpu.norm import PARALLEL_ROWS, normalize
+from engine.kernels.cpu.simd import Array, Tile
+from engine.kernels.cpu.tiles import TILE_ROWS, for_any_rows
+from engine.scheduling.blocks import BLOCK_SIZE
+
+TASK_TOKENS = 48  # Query tokens that share one pass over the context.
+_HALF_VECTOR = BLOCK_SIZE // 2
+_SPAN = 128  # Context tokens whose keys and values stay in cache while those queries pass.
+
+
+@routine
+def _rotate_and_store(
+    qkv: Array,
+    token: int,
+    rope: Array,
+    slot: int,
+    keys: Array,
+    values: Array,
+    head_norms: Array,
+    eps: float,
+) -> None:
+    """Rotates one token's queries and keys in place, and writes its keys and values to `slot`."""
+    kv_heads, dim = keys.shape[1], keys.shape[2]
+    heads, half = qkv.shape[1] // dim - 2 * kv_heads, dim // 2
+    like = simd.broadcast(0.0, _HALF_VECTOR)
+    for head in range(heads + kv_heads):
+        start = token * qkv.shape[1] + head * dim
+        if head_norms.size:
+            normalize(qkv, start, head_norms[0 if head < heads else 1], eps, qkv)
+        for d in range(0, half, _HALF_VECTOR):
+            cos, sin = simd.load(rope, d, like), simd.load(rope, half + d, like)
+            low, high = simd.load(qkv, start + d, like), simd.load(qkv, start + half + d, like)
+            simd.store(qkv, start + d, low * cos - high * sin)
+            simd.store(qkv, start + half + d, high * cos + low * sin)
+    for head in range(kv_heads):
+        base, within = (slot // BLOCK_SIZE * kv_heads + head) * BLOCK_SIZE * dim, slot % BLOCK_SIZE
+        key, value = (heads + head) * dim, (heads + kv_heads + head) * dim
+        for d in range(dim):
+            simd.store_one(keys, base + d * BLOCK_SIZE + within, qkv[token, key + d])
+        for d in range(0, dim, _HALF_VECTOR):
+            vector = simd.load(qkv, token * qkv.shape[1] + value + d, like)
+            simd.store(values, base + within * dim + d, vector)
+
+
+@routine
+def _soften(scores: Array, count: int, seen_from: int, seen_to: int, softmax: Array) -> float:
+    """Turns one row's scores into weights, and returns the factor for what was summed before.
+
+    `softmax` holds the row's largest score so far and the sum of its weights.
+    """
+    largest = simd.broadcast(softmax[0], BLOCK_SIZE)
+    for at in range(0, count, BLOCK_SIZE):
+        vector = simd.load(scores, at, largest)
+        if at < seen_from or at + BLOCK_SIZE > seen_to:
+            vector = simd.keep_lanes(vector, seen_from - at, seen_to - at, -np.inf)
+            simd.store(scores, at, vector)
+        largest = simd.maximum(largest, vector)
+    top = simd.lane_max(largest)
+    total = simd.broadcast(0.0, BLOCK_SIZE)
+    for at in range(0, count, BLOCK_SIZE):
+        weights = simd.exp(simd.load(scores, at, total) - top)
+        simd.store(scores, at, weights)
+        total = total + weights
+    rescale = simd.lane(simd.exp(simd.broadcast(softmax[0] - top, 1)), 0)
+    softmax[0], softmax[1] = top, softmax[1] * rescale + simd.lane_sum(total)
+    return float(rescale)
+
+
+@routine
+def _attend_span(
+    zero: Tile,
+    queries: Array,
+    sums: Array,
+    softmax: Array,
+    scores: Array,
+    keys: Array,
+    values: Array,
+    table: Array,
+    head: int,
+    row: int,
+    group: int,
+    position: int,
+    span: int,
+    window: int,
+) -> None:
+    """Adds one span of context to a tile of rows. Row r is the token at `position + r // group`."""
+    kv_heads, dim, size = keys.shape[1], keys.shape[2], keys.itemsize
+    start = max(span, (position + row // group - window + 1) // BLOCK_SIZE * BLOCK_SIZE)
+    count = min(span + _SPAN, position + (row + len(zero) - 1) // group + 1) - start
+    if count <= 0:
+        return
+    first_block = start // BLOCK_SIZE
+    for at in range(0, count, BLOCK_SIZE):
+        index = first_block + at // BLOCK_SIZE
+        base = (table[index] * kv_heads + head) * BLOCK_SIZE * dim
+        ahead = (table[min(index + 1, len(table) - 1)] * kv_heads + head) * BLOCK_SIZE * dim
+        tile = zero
+        for d in range(dim):
+            if row == 0:
+                simd.prefetch(keys, (ahead + d * BLOCK_SIZE) * size)
+                simd.prefetch(values, (base + d * BLOCK_SIZE) * size)
+            column = simd.load(keys, base + d * BLOCK_SIZE, zero[0])
+            tile = simd.accumulate(tile, queries, row * dim + d, dim, column)
+        for r, vector in enumerate(tile):
+            simd.store(scores, r * _SPAN + at, vector)
+    for r in range(len(zero)):
+        seen_to = position + (row + r) // group + 1 - start
+        softmax[row + r, 2] = _soften(scores[r], count, seen_to - window, seen_to, softmax[row + r])
+    for d in range(0, dim, BLOCK_SIZE):
+        tile = zero
+        for at in range(0, count, BLOCK_SIZE):
+            base = (table[first_block + at // BLOCK_SIZE] * kv_heads + head) * BLOCK_SIZE * dim
+            # Slots past the newest token hold another request's leftovers, and are not read.
+            for token in range(min(BLOCK_SIZE, count - at)):
+                value = simd.load(values, base + token * dim + d, zero[0])
+                tile = simd.accumulate(tile, scores, at + token, _SPAN, value)
+        for r, vector in enumerate(tile):
+            before = simd.load(sums, (row + r) * dim + d, vector)
+            simd.store(sums, (row + r) * dim + d, simd.fma(before, softmax[row + r, 2], vector))
+
+
+_attend_any_span = for_any_rows(_attend_span, BLOCK_SIZE)
+
+
+@routine
+def _run_tasks(
+    qkv: Array,
+    keys: Array,
+    values: Array,
+    tables: Array,
+    tasks: Array,
+    window: int,
+    out: Array,
+    work: Array,
+    softmax: Array,
+    scores: Array,
+    next_task: Array,
+) -> None:
+    kv_heads, dim = keys.shape[1], keys.shape[2]
+    group = out.shape[1] // dim // kv_heads
+    queries, sums = work[0], work[1]
+    zero = simd.broadcast(0.0, BLOCK_SIZE)
+    while True:
+        ticket = simd.take_ticket(next_task)
+        if ticket >= len(tasks) * kv_heads:
+            return
+        task, head = tasks[ticket // kv_heads], ticket % kv_heads
+        table, first_token, tokens, position = tables[task[0]], task[1], task[2], task[3]
+        rows = tokens * group
+        for row in range(rows):
+            source = (first_token + row // group) * qkv.shape[1] + (head * group + row % group) * dim
+            for d in range(0, dim, BLOCK_SIZE):
+                simd.store(queries, row * dim + d, simd.load(qkv, source + d, zero) * dim**-0.5)
+                simd.store(sums, row * dim + d, zero)
+            softmax[row, 0], softmax[row, 1] = -1e30, 0.0
+        for span in range(max(0, position - window + 1) // _SPAN * _SPAN, position + tokens, _SPAN):
+            for row in range(0, rows, TILE_ROWS):
+                _attend_any_span(
+                    rows - row, queries, sums, softmax, scores, keys, values, table,
+                    head, row, group, position, span, window,
+                )  # fmt: skip
+        for row in range(rows):
+            target = (first_token + row // group) * out.shape[1] + (head * group + row % group) * dim
+            for d in range(0, dim, BLOCK_SIZE):
+                simd.store(out, target + d, simd.load(sums, row * dim + d, zero) / softmax[row, 1])
+
+
+@kernel
+def attention(
+    qkv: Array,  # [tokens, (heads + 2 * kv_heads) * dim], overwritten
+    rope: Array,  # [tokens, dim]: cosines, then sines
+    slots: Array,  # [tokens]
+    tables: Array,  # [sequences, blocks]
+    tasks: Array,  # [tasks, 4]: sequence, first row of `qkv`, tokens, position of the first
+    keys: Array,  # [blocks, kv_heads, dim, BLOCK_SIZE]
+    values: Array,  # [blocks, kv_heads, BLOCK_SIZE, dim]
+    head_norms: Array,  # [2, dim] for queries and keys, or empty
+    eps: float,
+    window: int,
+    out: Array,  # [tokens, heads * dim]
+    threads: int,
+) -> None:
+    if len(qkv) < PARALLEL_ROWS:
+        for token in range(len(qkv)):
+            _rotate_and_store(qkv, token, rope[token], slots[token], keys, values, head_norms, eps)
+    else:
+        for index in prange(len(qkv)):
+            row = np.int64(index)
+            _rotate_and_store(qkv, row, rope[row], slots[row], keys, values, head_norms, eps)
+    dim = keys.shape[2]
+    rows = min(len(qkv), TASK_TOKENS) * out.shape[1] // dim // keys.shape[1]
+    next_task = np.empty(1, np.int64)
+    next_task[0] = 0
+    for _ in prange(threads):
+        work = np.empty((2, rows, dim), np.float32)
+        softmax = np.empty((rows, 3), np.float32)
+        scores = np.empty((TILE_ROWS, _SPAN), np.float32)
+        _run_tasks(qkv, keys, values, tables, tasks, window, out, work, softmax, scores, next_task)
+
+
+def split_into_tasks(chunks: list[tuple[int, int]]) -> Array:
+    """Tasks for chunks given as (first position, tokens), longest context first."""
+    tasks, row = [], 0
+    for sequence, (position, tokens) in enumerate(chunks):
+        for done in range(0, tokens, TASK_TOKENS):
+            tasks.append((sequence, row + done, min(TASK_TOKENS, tokens - done), position + done))
+        row += tokens
+    tasks.sort(key=lambda task: -task[2] * (task[3] + task[2]))
+    return np.array(tasks, np.int64)

@@ -1,0 +1,67 @@
+"""What a model asks of a device.
+
+A layer of a pre-norm transformer is five calls: four projections and attention. The norm before a
+projection, and the activation or residual sum after it, belong to the projection, so that an
+implementation is free to fuse them.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from engine.batch import Batch
+from engine.kv_cache import KVCache
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMSNorm over the last dimension."""
+
+    weight: torch.Tensor
+    eps: float
+
+
+@dataclass(frozen=True)
+class AttentionLayer:
+    index: int
+    window: int | None = None  # A token sees this many tokens, itself included.
+    query_norm: Norm | None = None  # Over each head, before the rotation.
+    key_norm: Norm | None = None
+
+
+class Projection(Protocol):
+    def __call__(self, x: torch.Tensor, add_to: torch.Tensor | None = None) -> torch.Tensor:
+        """[tokens, inputs] -> [tokens, outputs]. With `add_to`, adds into it and returns it."""
+
+
+class Attention(Protocol):
+    def __call__(self, qkv: torch.Tensor, layer: AttentionLayer) -> torch.Tensor:
+        """Rotates, writes keys and values to the cache, and attends causally.
+
+        [tokens, (heads + 2 * kv_heads) * head_dim] -> [tokens, heads * head_dim]. May overwrite
+        `qkv`.
+        """
+
+
+class Kernels(Protocol):
+    device: torch.device
+    activation_dtype: torch.dtype
+
+    def embeddings(self, weight: torch.Tensor) -> torch.Tensor:
+        """A checkpoint's [vocab_size, hidden_size] table on the device."""
+
+    def projection(
+        self,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        norm: Norm | None = None,
+        gated: bool = False,
+    ) -> Projection:
+        """Prepares a checkpoint's [outputs, inputs] weight, once, in whatever form suits the device.
+
+        A gated weight is the gate's rows and then the up rows, and gives `silu(gate) * up`.
+        """
+
+    def attention(self, batch: Batch, rope: torch.Tensor, cache: KVCache) -> Attention:
+        """Prepares one step's attention. `rope` is [tokens, head_dim]: cosines, then sines."""

@@ -1,0 +1,93 @@
+"""Plain torch on any device. Every other implementation is tested against this one."""
+
+from dataclasses import dataclass
+
+import torch
+from torch.nn import functional
+
+from engine.batch import Batch
+from engine.kernels.interface import Attention, AttentionLayer, Norm, Projection
+from engine.kv_cache import KVCache
+from engine.scheduling.blocks import BLOCK_SIZE
+
+_QUERY_TOKENS = 256  # Queries attend this many at a time, which bounds the score matrix.
+
+
+@dataclass(frozen=True)
+class ReferenceKernels:
+    device: torch.device
+    activation_dtype: torch.dtype
+
+    def embeddings(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.to(self.device, self.activation_dtype, copy=True)
+
+    def projection(
+        self,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        norm: Norm | None = None,
+        gated: bool = False,
+    ) -> Projection:
+        weight = weight.to(self.device, self.activation_dtype)
+        bias = None if bias is None else bias.to(weight)
+        norm = norm and Norm(norm.weight.to(weight), norm.eps)
+
+        def project(x: torch.Tensor, add_to: torch.Tensor | None = None) -> torch.Tensor:
+            out = functional.linear(_normalize(x, norm), weight, bias)
+            if gated:
+                gate, up = out.chunk(2, dim=-1)
+                out = functional.silu(gate) * up
+            return out if add_to is None else add_to.add_(out)
+
+        return project
+
+    def attention(self, batch: Batch, rope: torch.Tensor, cache: KVCache) -> Attention:
+        cos, sin = rope.to(self.activation_dtype)[:, None].chunk(2, dim=-1)
+        blocks, within = batch.slots // BLOCK_SIZE, batch.slots % BLOCK_SIZE
+
+        def rotate(x: torch.Tensor) -> torch.Tensor:
+            low, high = x.chunk(2, dim=-1)
+            return torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1)
+
+        def attend(qkv: torch.Tensor, layer: AttentionLayer) -> torch.Tensor:
+            keys, values = cache.keys[layer.index], cache.values[layer.index]
+            _, kv_heads, dim, _ = keys.shape
+            q, k, v = qkv.unflatten(1, (-1, dim)).tensor_split([-2 * kv_heads, -kv_heads], dim=1)
+            q, k = rotate(_normalize(q, layer.query_norm)), rotate(_normalize(k, layer.key_norm))
+            keys[blocks, :, :, within] = k.to(keys.dtype)
+            values[blocks, :, within] = v.to(values.dtype)
+            outputs, row = [], 0
+            for table, (position, tokens) in zip(batch.block_tables, batch.chunks, strict=True):
+                for piece in q[row : row + tokens].split(_QUERY_TOKENS):
+                    outputs.append(_attend(piece, position, table, keys, values, layer.window))
+                    position += len(piece)
+                row += tokens
+            return torch.cat(outputs)
+
+        return attend
+
+
+def _normalize(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
+    if norm is None:
+        return x
+    return functional.rms_norm(x.float(), x.shape[-1:], eps=norm.eps).to(x.dtype) * norm.weight.to(x)
+
+
+def _attend(
+    q: torch.Tensor,  # [tokens, heads, dim], of one sequence from `position` on
+    position: int,
+    table: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    window: int | None,
+) -> torch.Tensor:
+    end = position + len(q)
+    window = window or end
+    context = torch.arange(max(0, position - window + 1), end, device=q.device)
+    blocks, within = table[context // BLOCK_SIZE], context % BLOCK_SIZE
+    k, v = keys[blocks, :, :, within], values[blocks, :, within]
+    behind = torch.arange(position, end, device=q.device)[:, None] - context
+    q, k, v = (x.to(q.dtype).transpose(0, 1)[None] for x in (q, k, v))
+    mask = (behind >= 0) & (behind < window)
+    out = functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+    return out[0].transpose(0, 1).flatten(1)

@@ -1,0 +1,49 @@
+"""One worker's memory budget: what is allowed, less everything else, is the KV pool."""
+
+from dataclasses import dataclass
+
+from engine.errors import SetupError
+
+MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class MemoryBudget:
+    """Bytes, all of them."""
+
+    total: int  # The device's, or this worker's share of the node's.
+    weights: int
+    runtime: int  # Python and torch on a CPU; the CUDA context and other processes on a GPU.
+    activations: int
+    links: int
+    utilization: float
+    static_fraction: float | None = None  # A limit on weights and pool alone.
+
+    @property
+    def allowed(self) -> int:
+        return int(self.total * self.utilization)
+
+    @property
+    def room(self) -> int:
+        room = self.allowed - self.weights - self.runtime - self.activations - self.links
+        if self.static_fraction is not None:
+            room = min(room, int(self.total * self.static_fraction) - self.weights)
+        return room
+
+    def require(self, pool: int, purpose: str, remedy: str) -> None:
+        if pool > self.room:
+            spent = ", ".join(f"{name} {size / MIB:,.0f}" for name, size in self._uses.items())
+            raise SetupError(
+                f"{purpose} needs {pool / MIB:,.1f} MiB of KV cache, but {max(0, self.room) / MIB:,.1f} MiB is "
+                f"left of the {self.allowed / MIB:,.0f} allowed ({spent}); {remedy}"
+            )
+
+    def table(self, pool: int) -> list[str]:
+        rows = self._uses | {"KV pool": pool}
+        rows |= {"unclaimed": self.allowed - sum(rows.values()), "allowed": self.allowed}
+        lines = [f"{name:<12} {size / MIB:>9,.0f} MiB" for name, size in rows.items()]
+        return [*lines[:-1], f"{lines[-1]}  ({self.utilization:.0%} of {self.total / MIB:,.0f})"]
+
+    @property
+    def _uses(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in ("weights", "runtime", "activations", "links")}

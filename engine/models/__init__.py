@@ -1,0 +1,1 @@
+"""Model families, and reading their checkpoints."""

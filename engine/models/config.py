@@ -1,0 +1,81 @@
+"""Turns a checkpoint's config.json into a `ModelSpec`, or says why it cannot be served."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from engine.errors import SetupError, first_line
+from engine.models.spec import ModelSpec
+
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+# "dynamic" equals the default within the context length, which is as far as a request may go.
+_ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
+
+
+def read_spec(folder: Path) -> ModelSpec:
+    try:
+        _refuse_unsupported(json.loads((folder / "config.json").read_bytes()))
+        config = AutoConfig.from_pretrained(folder)
+        return _spec(config)
+    except SetupError:
+        raise
+    except Exception as error:  # transformers has no one type for a config that makes no sense.
+        raise SetupError(f"cannot read the model's config.json: {first_line(error)}") from error
+
+
+def _refuse_unsupported(raw: dict[str, Any]) -> None:
+    if quantization := raw.get("quantization_config") or raw.get("quantization"):
+        method = quantization.get("quant_method") or (
+            "bitsandbytes" if "load_in_8bit" in quantization else "MLX"
+        )
+        raise SetupError(
+            f"the checkpoint is quantised with {method}, which is not supported; use the original weights"
+        )
+    if "vision_config" in raw:
+        raise SetupError(f"{raw.get('model_type')} takes image inputs, which are not supported")
+    if raw.get("model_type") not in FAMILIES:
+        raise SetupError(
+            f"model type {raw.get('model_type')!r} is not supported; these are: {', '.join(FAMILIES)}"
+        )
+    for name in raw.get("architectures") or ():
+        if not name.endswith("ForCausalLM"):
+            raise SetupError(f"{name} is not supported: only models that generate text are")
+    if raw.get("hidden_act", "silu") not in ("silu", "swish"):
+        raise SetupError(f"the activation {raw['hidden_act']!r} is not supported; silu is")
+
+
+def _spec(config: Any) -> ModelSpec:
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    rope = config.rope_parameters
+    if rope["rope_type"] not in _ROPE_TYPES:
+        raise SetupError(
+            f"RoPE scaling {rope['rope_type']!r} is not supported; these are: {', '.join(_ROPE_TYPES)}"
+        )
+    if rope.get("partial_rotary_factor", 1.0) != 1.0:
+        raise SetupError("RoPE over part of a head (partial_rotary_factor) is not supported")
+    if rope["rope_type"] == "default":
+        frequencies, amplitude = 1 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim), 1.0
+    else:
+        frequencies, amplitude = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+    window = None if config.model_type == "llama" else config.sliding_window
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    return ModelSpec(
+        family=config.model_type,
+        dtype=str(config.dtype or torch.float32).removeprefix("torch."),
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        intermediate_size=config.intermediate_size,
+        heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads,
+        head_dim=head_dim,
+        norm_eps=config.rms_norm_eps,
+        tied_embeddings=config.tie_word_embeddings,
+        context_length=config.max_position_embeddings,
+        layer_windows=tuple(window if kind == "sliding_attention" else None for kind in kinds),
+        rope_frequencies=tuple(frequencies.tolist()),
+        rope_amplitude=float(amplitude),
+    )

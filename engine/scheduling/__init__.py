@@ -1,0 +1,1 @@
+"""What runs in each step. Pure: no torch, no I/O, and the time is an argument."""

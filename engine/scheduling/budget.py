@@ -1,0 +1,83 @@
+"""How much one step may hold, in tokens and in time."""
+
+import math
+from dataclasses import dataclass
+
+from engine.scheduling.blocks import BLOCK_SIZE, blocks_for
+from engine.scheduling.cost import CostModel, Drift
+
+# Prompts advance by this much in a step even when the streams leave no time for it.
+MIN_CHUNK_TOKENS = BLOCK_SIZE
+# The share of the target that a step aims at. The rest is for noise and for delivering the token.
+_AIM = 0.9
+
+
+@dataclass(frozen=True)
+class StepLimits:
+    max_num_batched_tokens: int
+    max_batch_prefill_tokens: int
+    itl_slo_ms: float
+    chunking: bool = True
+    dynamic_chunking_smooth_factor: float = 0.75
+
+
+class Budget:
+    """Decodes are charged first and always fit. Chunks share what they leave."""
+
+    def __init__(self, limits: StepLimits, cost: CostModel) -> None:
+        self.limits, self.cost = limits, cost
+        self.prefill_ceiling = limits.max_batch_prefill_tokens  # Lower after running out of memory.
+        # Decodes are bound by memory and chunks by arithmetic, and the two drift apart.
+        self._decode_drift, self._chunk_drift = Drift(), Drift()
+        self.open(streams=0, context_tokens=0)
+
+    def open(self, streams: int, context_tokens: int) -> None:
+        """Starts a step that gives a token to each of `streams` sequences."""
+        self.streams, self.prefill_tokens = streams, 0
+        self._predicted_s = self._decodes_s = self.cost.decodes_s(streams, context_tokens)
+        self._tokens = min(self.limits.max_num_batched_tokens - streams, self.prefill_ceiling)
+        timed = streams and self.limits.chunking
+        self._allowed_s = self._aim_s / self._chunk_drift.factor if timed else math.inf
+
+    def fit(self, position: int, wanted: int, ways: int = 1) -> int:
+        """How many tokens a chunk at `position` may take, if `ways` chunks share what is left."""
+        wanted = min(wanted, -(-(self._tokens - self.prefill_tokens) // ways))
+        if not self.limits.chunking:
+            return wanted
+        in_time = self.cost.tokens_within(position, (self._allowed_s - self._predicted_s) / ways)
+        floor = 0 if self.prefill_tokens else MIN_CHUNK_TOKENS
+        return int(min(wanted, self._even_chunk(position), max(in_time, floor)))
+
+    def spend(self, position: int, tokens: int) -> None:
+        self.prefill_tokens += tokens
+        self._predicted_s += self.cost.chunk_s(position, tokens)
+
+    def close(self, observed_s: float) -> None:
+        drift = self._chunk_drift if self.prefill_tokens else self._decode_drift
+        drift.observe(self._predicted_s, observed_s)
+
+    @property
+    def is_minimal(self) -> bool:
+        """Whether the step holds so little prompt that no smaller one would have been planned."""
+        return self.prefill_tokens <= MIN_CHUNK_TOKENS
+
+    @property
+    def affordable_streams(self) -> float:
+        """How many streams like this step's would meet the target, with no chunk beside them."""
+        streams_s = self._decodes_s - self.cost.step_s
+        if streams_s <= 0:
+            return math.inf
+        return self.streams * (self._aim_s / self._decode_drift.factor - self.cost.step_s) / streams_s
+
+    @property
+    def _aim_s(self) -> float:
+        return _AIM * self.limits.itl_slo_ms / 1000
+
+    def _even_chunk(self, position: int) -> int:
+        """Shrinks a chunk deep in a prompt towards the time that the first one took."""
+        base = self.prefill_ceiling
+        predicted = min(base, self.cost.tokens_within(position, self.cost.chunk_s(0, base)))
+        chunk = round(base + self.limits.dynamic_chunking_smooth_factor * (predicted - base))
+        if chunk >= base:
+            return base
+        return min(base, BLOCK_SIZE * max(chunk // BLOCK_SIZE, blocks_for(-(-base // 4))))

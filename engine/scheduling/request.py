@@ -1,0 +1,47 @@
+"""What a worker is asked for, and what it answers."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingParams:
+    temperature: float = 0.0  # 0 is greedy.
+    top_k: int = 0  # 0 keeps every token.
+    top_p: float = 1.0
+    seed: int = 0  # A draw depends only on this and the token's position.
+    logprobs: int | None = None  # How many of the likeliest tokens to report beside the chosen one.
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """Enough for any worker to start a generation, or to continue one from `output`."""
+
+    prompt: tuple[int, ...]
+    max_tokens: int
+    sampling: SamplingParams = SamplingParams()
+    stop_token_ids: tuple[int, ...] = ()
+    priority: int = 0  # Lower goes first.
+    cache_salt: bytes = b""  # Only requests with the same salt share cached blocks.
+    # The router fills in the rest.
+    id: int = 0  # New for each placement, so a late message about an old one matches nothing.
+    arrival: int = 0  # The same for each placement, so a resumed request keeps its turn.
+    output: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    token_id: int
+    logprob: float | None = None
+    top_token_ids: tuple[int, ...] = ()
+    top_logprobs: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    request_id: int
+    sample: Sample
+    finish_reason: FinishReason | None = None
+    cached_tokens: int = 0  # What the prefix cache supplied when the worker admitted the request.

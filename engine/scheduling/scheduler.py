@@ -1,0 +1,187 @@
+"""Gives sequences seats, blocks and a place in the next step.
+
+The roles decide who goes next. The scheduler keeps the accounts, and holds one rule: blocks that a
+step or a transfer may touch are not freed until it ends.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from engine.scheduling.blocks import BLOCK_SIZE, BlockPool, blocks_for
+from engine.scheduling.budget import Budget
+from engine.scheduling.plan import Chunk, Plan
+from engine.scheduling.request import Sample, Token
+from engine.scheduling.sequence import Sequence
+
+Admission = Literal["optimistic", "reserve"]
+
+
+@dataclass(frozen=True)
+class PoolLimits:
+    kv_blocks: int
+    max_num_seqs: int
+    kv_admission: Admission = "optimistic"
+    prefix_caching: bool = True
+    sliding_window: int | None = None  # Set when no layer sees further back than this.
+
+
+def window_blocks(window: int, chunk: int) -> int:
+    """The most blocks that a sequence holds under a sliding window."""
+    straddled = blocks_for(window - 1 + chunk) + 1
+    promised = 1 + 2 * max(window, chunk) // BLOCK_SIZE
+    return max(min(straddled, promised), blocks_for(window - 1) + 1)
+
+
+class Scheduler:
+    def __init__(self, limits: PoolLimits, budget: Budget) -> None:
+        self.limits, self.budget = limits, budget
+        self.pool = BlockPool(limits.kv_blocks)
+        self.seats = limits.max_num_seqs  # Lowering this stops admissions and nothing else.
+        self.seated = 0
+        self._step: list[tuple[Sequence, Chunk]] = []
+        self._max_live_blocks = limits.kv_blocks
+        if limits.sliding_window:
+            most = window_blocks(limits.sliding_window, budget.limits.max_batch_prefill_tokens)
+            self._max_live_blocks = min(most, limits.kv_blocks)
+
+    # Seats and blocks
+
+    def cached_tokens(self, sequence: Sequence) -> int:
+        """Where computing would start if the sequence were admitted now."""
+        usable = run_start = 0
+        for index in range(self._cacheable_blocks(sequence)):
+            if self.pool.find(sequence.block_key(index)) is None:
+                if not self.limits.sliding_window:
+                    break
+                run_start = index + 1
+            elif run_start <= self._first_visible_block((index + 1) * BLOCK_SIZE):
+                usable = index + 1
+        return usable * BLOCK_SIZE
+
+    def admit(self, sequence: Sequence, spare_blocks: int, by_transfer: bool = False) -> bool:
+        """Takes a seat and the blocks for every known token, so that no prompt is stuck half read.
+
+        `computed_tokens` becomes the position from which KV is missing.
+        """
+        if self.seated >= self.seats:
+            return False
+        length = len(sequence.tokens)
+        start = length if by_transfer else self.cached_tokens(sequence)
+        first, hits = self._first_visible_block(start), []
+        for index in range(first, min(start // BLOCK_SIZE, self._cacheable_blocks(sequence))):
+            if (block := self.pool.find(sequence.block_key(index))) is None:
+                break
+            hits.append(block)
+        wanted = blocks_for(length + by_transfer)
+        if self.limits.kv_admission == "reserve":
+            wanted = wanted if sequence.leaving else blocks_for(sequence.final_length)
+            spare_blocks = 0
+        live = min(wanted - first, self._max_live_blocks)
+        blocks = self.pool.take(live - len(hits), shared=hits, spare=spare_blocks)
+        if blocks is None:
+            return False
+        self.seated += 1
+        sequence.seated, sequence.wanted_blocks = True, wanted
+        sequence.blocks, sequence.first_block = [0] * first + blocks, first
+        sequence.published_blocks = first + len(hits)
+        sequence.computed_tokens = sequence.cached_tokens = (first + len(hits)) * BLOCK_SIZE
+        return True
+
+    def release(self, sequence: Sequence) -> None:
+        """Gives up the seat and the blocks, now or when the last pin goes."""
+        if sequence.seated:
+            sequence.seated = False
+            self._free_if_unused(sequence)
+
+    def unpin(self, sequence: Sequence) -> None:
+        sequence.pins -= 1
+        self._free_if_unused(sequence)
+
+    def settle(self, sequence: Sequence) -> None:
+        """Records that the KV of all computed tokens is written, and slides the window."""
+        full = sequence.computed_tokens // BLOCK_SIZE if self.limits.prefix_caching else 0
+        for index in range(sequence.published_blocks, full):
+            self.pool.publish(sequence.blocks[index], sequence.block_key(index))
+            sequence.published_blocks = index + 1
+        first = self._first_visible_block(sequence.computed_tokens)
+        if first > sequence.first_block:
+            self.pool.give_back(sequence.blocks[sequence.first_block : first])
+            sequence.first_block = first
+            self._grow(sequence, sequence.wanted_blocks)
+
+    # One step
+
+    def add_decode(self, sequence: Sequence) -> bool:
+        """Plans a sequence's last token, unless there is no block for it."""
+        position = sequence.computed_tokens
+        if position == len(sequence.blocks) * BLOCK_SIZE:
+            self._grow(sequence, len(sequence.blocks) + 1)
+            if position == len(sequence.blocks) * BLOCK_SIZE:
+                return False
+        self._add(sequence, 1)
+        return True
+
+    def add_chunk(self, sequence: Sequence, ways: int = 1) -> bool:
+        """Plans as much as the budget allows, maybe nothing. False if it has run out of blocks."""
+        position = sequence.computed_tokens
+        tokens = self.budget.fit(position, sequence.remaining_tokens, ways)
+        if tokens:
+            self._grow(sequence, blocks_for(position + tokens))
+            tokens = min(tokens, len(sequence.blocks) * BLOCK_SIZE - position)
+            if not tokens:
+                return False
+            self.budget.spend(position, tokens)
+            self._add(sequence, tokens)
+        return True
+
+    def plan(self) -> Plan:
+        return [chunk for _, chunk in self._step]
+
+    def commit(self, samples: list[Sample]) -> list[tuple[Sequence, Token]]:
+        """Ends the step, given a sample for each chunk that asked for one."""
+        step, self._step = self._step, []
+        drawn, tokens = iter(samples), []
+        for sequence, chunk in step:
+            sample = next(drawn) if chunk.sampling else None
+            if sequence.seated:
+                self.settle(sequence)
+                if sample:
+                    reason = sequence.append(sample.token_id)
+                    tokens.append((sequence, Token(sequence.id, sample, reason, sequence.cached_tokens)))
+            self.unpin(sequence)
+        return tokens
+
+    def roll_back(self) -> None:
+        """Ends a step that did not run to its end. What it wrote is written again later."""
+        step, self._step = self._step, []
+        for sequence, chunk in step:
+            sequence.computed_tokens = chunk.position
+            self.unpin(sequence)
+
+    def _add(self, sequence: Sequence, tokens: int) -> None:
+        start = sequence.computed_tokens
+        sequence.computed_tokens = end = start + tokens
+        sequence.pins += 1
+        sampling = sequence.request.sampling if end == len(sequence.tokens) else None
+        chunk = Chunk(sequence.id, sequence.tokens[start:end], start, sequence.blocks, sampling)
+        self._step.append((sequence, chunk))
+
+    def _grow(self, sequence: Sequence, length: int) -> None:
+        """Lengthens the table towards `length`, as far as the pool and the window allow."""
+        missing = min(length, sequence.first_block + self._max_live_blocks) - len(sequence.blocks)
+        if missing > 0:
+            sequence.blocks += self.pool.take(min(missing, self.pool.free)) or []
+
+    def _free_if_unused(self, sequence: Sequence) -> None:
+        if not sequence.seated and not sequence.pins:
+            self.pool.give_back(sequence.blocks[sequence.first_block :])
+            sequence.blocks, sequence.first_block, sequence.computed_tokens = [], 0, 0
+            self.seated -= 1
+
+    def _cacheable_blocks(self, sequence: Sequence) -> int:
+        # The last token is always computed, since its logits are not cached.
+        return (len(sequence.tokens) - 1) // BLOCK_SIZE if self.limits.prefix_caching else 0
+
+    def _first_visible_block(self, position: int) -> int:
+        window = self.limits.sliding_window
+        return max(0, position - window + 1) // BLOCK_SIZE if window else 0

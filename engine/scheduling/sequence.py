@@ -1,0 +1,63 @@
+"""A request's state on one worker."""
+
+import hashlib
+from array import array
+
+from engine.scheduling.blocks import BLOCK_SIZE
+from engine.scheduling.request import FinishReason, Request
+
+Rank = tuple[int, int]
+
+
+class Sequence:
+    """`computed_tokens` chases the length, and a token is sampled whenever it catches up.
+
+    There are no phases: a chunk, a prefix hit, transferred KV and a recompute are values of that
+    count.
+    """
+
+    __slots__ = (
+        "_keys", "blocks", "cached_tokens", "computed_tokens", "first_block", "id", "leaving",
+        "pins", "published_blocks", "rank", "request", "seated", "tokens", "wanted_blocks",
+    )  # fmt: skip
+
+    def __init__(self, request: Request, leaving: bool = False) -> None:
+        self.request = request
+        self.leaving = leaving  # It goes on elsewhere after one token, so needs no room to grow.
+        self.id = request.id
+        self.rank: Rank = (request.priority, request.arrival)  # Lower is served first.
+        self.tokens = [*request.prompt, *request.output]
+        self.computed_tokens = 0
+        self.cached_tokens = 0
+        self.seated = False
+        # Entry i holds positions from i * BLOCK_SIZE. Entries before `first_block` are behind the
+        # sliding window: they are no longer ours, and nothing reads them.
+        self.blocks: list[int] = []
+        self.first_block = 0
+        self.wanted_blocks = 0  # The table length that admission promised.
+        self.published_blocks = 0
+        self.pins = 0  # Steps and transfers that may be touching the blocks.
+        self._keys: list[bytes] = []
+
+    @property
+    def remaining_tokens(self) -> int:
+        return len(self.tokens) - self.computed_tokens
+
+    @property
+    def final_length(self) -> int:
+        return len(self.request.prompt) + self.request.max_tokens
+
+    def append(self, token_id: int) -> FinishReason | None:
+        self.tokens.append(token_id)
+        if token_id in self.request.stop_token_ids:
+            return "stop"
+        return "length" if len(self.tokens) >= self.final_length else None
+
+    def block_key(self, index: int) -> bytes:
+        """A hash of the salt and of every token to the end of a full block."""
+        keys = self._keys
+        while len(keys) <= index:
+            parent = keys[-1] if keys else hashlib.sha256(b"salt" + self.request.cache_salt).digest()
+            tokens = array("I", self.tokens[len(keys) * BLOCK_SIZE : (len(keys) + 1) * BLOCK_SIZE])
+            keys.append(hashlib.sha256(b"next" + parent + tokens.tobytes()).digest())
+        return keys[index]
