@@ -1,0 +1,89 @@
+"""Which streams run in a step.
+
+Every running stream gets a token in every step. When one needs a block and the pool has none, the
+last in rank loses its blocks and waits to be recomputed, so the first in rank always advances.
+Recomputes and hand-offs wait in one queue, and nothing passes its head.
+"""
+
+from bisect import insort
+from collections.abc import Callable
+from operator import attrgetter
+
+from decode_worker.reservations import Output, Reservations
+from engine.scheduling.queue import WaitingQueue
+from engine.scheduling.scheduler import Scheduler
+from engine.scheduling.sequence import Rank, Sequence
+from kvtransfer.protocol import TransferEnded
+
+
+class DecodeRole:
+    def __init__(
+        self, scheduler: Scheduler, reservation_timeout_s: float, emit: Callable[[Output], None]
+    ) -> None:
+        self._scheduler = scheduler
+        self.reservations = Reservations(scheduler, reservation_timeout_s, emit)
+        self.running: list[Sequence] = []  # By rank.
+        self.waiting = WaitingQueue()
+        self.preemptions = 0
+        self._link_of: dict[int, int] = {}  # For waiting sequences whose KV will be sent.
+
+    def submit(self, sequence: Sequence, link_id: int | None = None) -> None:
+        """Queues a sequence whose KV comes over a link, or else is computed here."""
+        self.waiting.push(sequence, sequence.rank)
+        if link_id is not None:
+            self._link_of[sequence.id] = link_id
+
+    def adopt(self, sequence: Sequence) -> None:
+        insort(self.running, sequence, key=attrgetter("rank"))
+
+    def transfer_ended(self, ended: TransferEnded) -> None:
+        if sequence := self.reservations.transfer_ended(ended):
+            self.adopt(sequence)
+
+    def cancel(self, request_id: int) -> None:
+        self.waiting.remove(request_id)
+        self._link_of.pop(request_id, None)
+        self.reservations.cancel(request_id)
+        for index, sequence in enumerate(self.running):
+            if sequence.id == request_id:
+                self._scheduler.release(self.running.pop(index))
+                return
+
+    def schedule_streams(self, give_way: Callable[[Rank], bool]) -> None:
+        """Opens the step. `give_way` frees the blocks of a prompt of later rank, if there is one."""
+        add_decode, streams, context_tokens = self._scheduler.add_decode, 0, 0
+        for sequence in self.running:  # Preemption shortens the list from its end.
+            length = len(sequence.tokens)
+            if length - sequence.computed_tokens > 1:
+                continue
+            while sequence.seated and not add_decode(sequence):
+                if not give_way(self.running[-1].rank):
+                    self.preempt(self.running[-1])
+            if sequence.seated:
+                streams += 1
+                context_tokens += length
+        self._scheduler.budget.open(streams, context_tokens)
+
+    def schedule_recomputes(self) -> None:
+        for sequence in [each for each in self.running if each.computed_tokens < len(each.tokens)]:
+            if not self._scheduler.add_chunk(sequence):
+                self.preempt(sequence)
+
+    def admit(self, now_s: float) -> None:
+        """Admits in order, while that leaves a free block for each sequence to grow into."""
+        while sequence := self.waiting.head():
+            by_transfer = sequence.id in self._link_of
+            headroom = len(self.running) + len(self.reservations)
+            if not self._scheduler.admit(sequence, headroom, by_transfer):
+                return
+            self.waiting.remove(sequence.id)
+            if by_transfer:
+                self.reservations.add(sequence, self._link_of.pop(sequence.id), now_s)
+            else:
+                self.adopt(sequence)
+
+    def preempt(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self._scheduler.release(sequence)
+        self.submit(sequence)
+        self.preemptions += 1

@@ -1,0 +1,84 @@
+"""A one-way pipe for tensors between two workers: NCCL between GPUs, Gloo between CPUs.
+
+Each is a process group of two with no default world, so one worker's death breaks only its own.
+"""
+
+import ipaddress
+import os
+import socket
+import threading
+import time
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from kvtransfer.protocol import Connect
+
+CONNECT_TIMEOUT_S = 60.0
+PIECE_TIMEOUT_S = 30.0
+NCCL_COMMUNICATOR_BYTES = 100 << 20  # Taken at first use, when the KV pool already exists.
+
+_SENDER, _RECEIVER = 0, 1
+# Gloo would match different tags out of order, and so hide mistakes that NCCL, with none, shows.
+_TAG = 0
+
+
+def open_rendezvous(host: str) -> dist.TCPStore:
+    """The store at which senders find this worker. Left to bind itself, it listens everywhere."""
+    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+
+
+class Channel:
+    """Used from one thread. `cut` may be set from any."""
+
+    def __init__(self, order: Connect, host: str, device: torch.device, cut: threading.Event) -> None:
+        self._sending, self._device, self._cut = order.sending, device, cut
+        timeout = timedelta(seconds=CONNECT_TIMEOUT_S)
+        client = dist.TCPStore(order.rendezvous_host, order.rendezvous_port, timeout=timeout)
+        store = dist.PrefixStore(f"link-{order.link_id}", client)
+        rank = _SENDER if order.sending else _RECEIVER
+        self._group = (_nccl_group if device.type == "cuda" else _gloo_group)(store, rank, host, timeout)
+
+    def move(self, tensor: torch.Tensor, timeout_s: float = PIECE_TIMEOUT_S) -> None:
+        """Sends or fills a contiguous tensor. Raises if the peer is gone or late."""
+        if self._sending:
+            work = self._group.send([tensor], _RECEIVER, _TAG)
+        else:
+            work = self._group.recv([tensor], _SENDER, _TAG)
+        if self._device.type != "cuda":
+            work.wait(timedelta(seconds=timeout_s))  # Gloo reports completion only through this.
+            return
+        # NCCL's wait only orders streams, and a kernel whose peer has died spins until it is aborted.
+        deadline = time.monotonic() + timeout_s
+        while not work.is_completed():
+            if self._cut.wait(0.0002) or time.monotonic() > deadline:
+                raise TimeoutError("the peer did not answer")
+        work.wait()
+
+    def close(self) -> None:
+        self._group.abort()
+
+
+def _gloo_group(store: dist.Store, rank: int, host: str, timeout: timedelta) -> Any:
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices, options._threads, options._timeout = [gloo.create_device(hostname=host)], 1, timeout
+    return gloo(store, rank, 2, options)
+
+
+def _nccl_group(store: dist.Store, rank: int, host: str, timeout: timedelta) -> Any:
+    # By default torch ends this process when the peer dies.
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+    os.environ.setdefault("TORCH_NCCL_ENABLE_MONITORING", "0")
+    os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", str(int(timeout.total_seconds())))
+    if ipaddress.ip_address(host).is_loopback:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    options: Any = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    options.config.blocking, options._timeout = 0, timeout
+    return dist.ProcessGroupNCCL(store, rank, 2, options)

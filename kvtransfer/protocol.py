@@ -1,0 +1,95 @@
+"""The hand-off protocol. Pure.
+
+    prefill worker                  router                  decode worker
+        <------------ Submit --------- | --------- Reserve ----------->
+        reads the prompt               |           takes a seat and blocks
+        <------------------------- Grant ------------------------------
+        ------- first token --------> |
+        ------------------------- Announce --------------------------->
+        =========================== KV ===============================>
+        frees its blocks               | <-------- Received -----------
+
+A link carries KV one way, and matches sends to receives by order alone. So an announced transfer is
+always received, even for a request that has gone, unless the link is cut. Either side may report
+`HandoffFailed`, and the router then has the decode worker recompute.
+"""
+
+from dataclasses import dataclass
+
+# Between workers, through the router.
+
+
+@dataclass(frozen=True, slots=True)
+class Grant:
+    request_id: int
+    link_id: int
+    first_block: int  # The receiver has the blocks before this one, or will never read them.
+
+
+@dataclass(frozen=True, slots=True)
+class Announce:
+    request_id: int
+    link_id: int
+    block_count: int
+    first_token_id: int
+
+
+# From a worker to the router.
+
+
+@dataclass(frozen=True, slots=True)
+class Received:
+    request_id: int
+    size_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class HandoffFailed:
+    request_id: int
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class LinkUp:
+    link_id: int
+
+
+@dataclass(frozen=True, slots=True)
+class LinkDown:
+    link_id: int
+    reason: str
+
+
+# From the router to both ends of a link.
+
+
+@dataclass(frozen=True, slots=True)
+class Connect:
+    link_id: int  # Never reused, so nothing of a cut link is mistaken for its successor's.
+    sending: bool
+    rendezvous_host: str  # The receiver's.
+    rendezvous_port: int
+
+
+@dataclass(frozen=True, slots=True)
+class Disconnect:
+    link_id: int
+
+
+# Within a worker, between a role and the links.
+
+
+@dataclass(frozen=True, slots=True)
+class Transfer:
+    request_id: int
+    link_id: int
+    block_count: int
+    blocks: tuple[int, ...] | None  # To read or to write. None receives and discards.
+
+
+@dataclass(frozen=True, slots=True)
+class TransferEnded:
+    """Exactly one follows each `Transfer`, once nothing can touch its blocks any more."""
+
+    request_id: int
+    size_bytes: int | None  # None if it failed.

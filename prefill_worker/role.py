@@ -1,0 +1,170 @@
+"""Which prompts are read in a step.
+
+Short and long prompts wait in two lanes. The short lane is served first and the long lane gets what
+is left, except that a lane passed `MAX_PASSES` steps in a row leads the next one. If the leading
+lane's next prompt does not fit, nothing is admitted past it, so room gathers until it does.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from engine.scheduling.queue import Key, WaitingQueue
+from engine.scheduling.scheduler import Scheduler
+from engine.scheduling.sequence import Rank, Sequence
+from kvtransfer.protocol import Grant
+from prefill_worker.holds import Holds, Output
+
+MAX_PASSES = 3
+
+
+@dataclass(frozen=True)
+class PrefillLimits:
+    long_prefill_token_threshold: int
+    max_num_partial_prefills: int = 2
+    max_long_partial_prefills: int = 1
+    handoff_timeout_s: float = 60.0
+
+
+@dataclass
+class _Lane:
+    width: int  # Prompts that share the lane's part of a step.
+    waiting: WaitingQueue = field(default_factory=WaitingQueue)
+    running: list[Sequence] = field(default_factory=list)
+
+
+class PrefillRole:
+    def __init__(self, scheduler: Scheduler, limits: PrefillLimits, emit: Callable[[Output], None]) -> None:
+        self._scheduler, self._limits = scheduler, limits
+        self.holds = Holds(scheduler, limits.handoff_timeout_s, emit)
+        self._short, self._long = _Lane(1), _Lane(limits.max_long_partial_prefills)
+        self._lane_of: dict[int, _Lane] = {}
+        self._passes = 0
+        self._admitting = True
+
+    @property
+    def waiting(self) -> int:
+        return len(self._short.waiting) + len(self._long.waiting)
+
+    @property
+    def running(self) -> list[Sequence]:
+        return self._short.running + self._long.running
+
+    def __contains__(self, sequence: Sequence) -> bool:
+        return sequence.id in self._lane_of
+
+    def submit(self, sequence: Sequence) -> None:
+        lane = self._lane_of[sequence.id] = self._lane_for(sequence)
+        lane.waiting.push(sequence, self._key(sequence))
+
+    def grant(self, grant: Grant) -> None:
+        if (lane := self._lane_of.get(grant.request_id)) is None:
+            self.holds.grant(grant)
+            return
+        self.holds.early_grants[grant.request_id] = grant
+        if sequence := lane.waiting.remove(grant.request_id):
+            lane.waiting.push(sequence, self._key(sequence))
+
+    def finish(self, sequence: Sequence, now_s: float) -> None:
+        """Takes leave of a prompt that has its first token. One that decodes elsewhere is held."""
+        self._lane_of.pop(sequence.id).running.remove(sequence)
+        if sequence.leaving:
+            self.holds.add(sequence, now_s)
+
+    def cancel(self, request_id: int) -> None:
+        self.holds.cancel(request_id)
+        if (lane := self._lane_of.pop(request_id, None)) and not lane.waiting.remove(request_id):
+            sequence = next(each for each in lane.running if each.id == request_id)
+            lane.running.remove(sequence)
+            self._scheduler.release(sequence)
+
+    def give_way(self, rank: Rank | None) -> bool:
+        """Puts the last half-read prompt back in the queue, unless it ranks before `rank`."""
+        last = max(self.running, key=lambda sequence: sequence.rank, default=None)
+        if last is None or (rank and last.rank <= rank):
+            return False
+        self._restart(last)
+        return True
+
+    def schedule(self, admitting: bool) -> None:
+        """Adds chunks to the step, after its decodes."""
+        self._admitting = admitting
+        for lane in (self._long, self._short):
+            self._correct_head(lane)
+        budget = self._scheduler.budget
+        short, long = self._urgency(self._short), self._urgency(self._long)
+        long_leads = long < short or (long == short and self._passes >= MAX_PASSES)
+        first, second = (self._long, self._short) if long_leads else (self._short, self._long)
+        before = budget.prefill_tokens
+        self._serve(first)
+        if not long_leads:
+            self._passes += bool(self._long.running or self._long.waiting)
+        elif budget.prefill_tokens > before:
+            self._passes = 0
+        self._serve(second)
+
+    def _serve(self, lane: _Lane) -> None:
+        group = list(lane.running)
+        while True:
+            while len(group) < lane.width and (admitted := self._admit(lane, alone=not group)):
+                group.append(admitted)
+                if not self._may_split(counting=0):
+                    break
+            # Shortest first, so that what a prompt leaves of its share goes to the others.
+            group.sort(key=lambda sequence: sequence.remaining_tokens)
+            for index, sequence in enumerate(group):
+                if not self._scheduler.add_chunk(sequence, ways=len(group) - index):
+                    self._restart(sequence)
+            if not group or any(sequence.remaining_tokens for sequence in group):
+                return
+            group = []
+
+    def _admit(self, lane: _Lane, alone: bool) -> Sequence | None:
+        scheduler = self._scheduler
+        if not self._admitting or not (sequence := self._correct_head(lane)):
+            return None
+        start = scheduler.cached_tokens(sequence)
+        wanted = len(sequence.tokens) - start
+        fits = scheduler.budget.fit(start, wanted)
+        # Without chunking, a prompt is split only if it could never run whole.
+        may_split = self._may_split(counting=1) or (
+            not self.running and wanted > scheduler.budget.prefill_ceiling
+        )
+        if not fits or not (may_split or (alone and fits == wanted)):
+            return None
+        while not scheduler.admit(sequence, spare_blocks=scheduler.budget.streams):
+            if self.running or not self.holds.break_deadlock():
+                self._admitting = False
+                return None
+        lane.waiting.remove(sequence.id)
+        lane.running.append(sequence)
+        return sequence
+
+    def _may_split(self, counting: int) -> bool:
+        """Whether the prompts part-way through, and `counting` more, are within their cap."""
+        partial = sum(sequence.remaining_tokens > 0 for sequence in self.running) + counting
+        chunking = self._scheduler.budget.limits.chunking
+        return chunking and partial <= self._limits.max_num_partial_prefills
+
+    def _restart(self, sequence: Sequence) -> None:
+        self._lane_of[sequence.id].running.remove(sequence)
+        self._scheduler.release(sequence)
+        self.submit(sequence)
+
+    def _lane_for(self, sequence: Sequence) -> _Lane:
+        uncached = len(sequence.tokens) - self._scheduler.cached_tokens(sequence)
+        return self._long if uncached > self._limits.long_prefill_token_threshold else self._short
+
+    def _correct_head(self, lane: _Lane) -> Sequence | None:
+        """The lane's next prompt. One that the cache has since made short, or long, changes lane."""
+        while (head := lane.waiting.head()) and self._lane_for(head) is not lane:
+            lane.waiting.remove(head.id)
+            self.submit(head)
+        return head
+
+    def _key(self, sequence: Sequence) -> Key:
+        """A prompt that could only be held once it is read goes after those that can move on."""
+        return (sequence.leaving and sequence.id not in self.holds.early_grants, *sequence.rank)
+
+    def _urgency(self, lane: _Lane) -> Key:
+        candidates = [*lane.running, lane.waiting.head()]
+        return min((self._key(sequence)[:2] for sequence in candidates if sequence), default=(2,))
