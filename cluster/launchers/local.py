@@ -1,0 +1,54 @@
+"""Workers as child processes on this node."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from typing import IO, cast
+
+import torch
+
+from cluster import worker_process
+from cluster.layout import Node
+from cluster.worker_config import WorkerConfig
+from engine import host
+
+
+class LocalLauncher:
+    def __init__(self) -> None:
+        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        count = torch.cuda.device_count()
+        self._free_gpus = visible.split(",")[:count] if visible else [str(index) for index in range(count)]
+
+    def nodes(self) -> list[Node]:
+        return [
+            Node(socket.gethostname(), "127.0.0.1", host.usable_cores(), len(self._free_gpus), is_here=True)
+        ]
+
+    def launch(self, config: WorkerConfig, node: Node) -> None:
+        # With -P and our own path, an `engine.py` in the user's folder does not replace the package.
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        if config.device == "cuda":
+            environment["CUDA_VISIBLE_DEVICES"] = self._free_gpus.pop(0)
+        process = self._processes[config.id] = subprocess.Popen(
+            [sys.executable, "-P", "-m", worker_process.__name__],
+            stdin=subprocess.PIPE,  # The config holds a secret, which arguments would show.
+            env=environment,
+            start_new_session=True,  # Ctrl-C is for the front end, which then ends the workers.
+        )
+        with cast(IO[bytes], process.stdin) as pipe:
+            pipe.write(worker_process.CONFIG_JSON.dump_json(config))
+
+    def exit_reason(self, worker_id: str) -> str | None:
+        code = self._processes[worker_id].poll()
+        if code is None:
+            return None
+        return f"exit status {code}" if code >= 0 else f"signal {-code} ({signal.strsignal(-code)})"
+
+    def close(self) -> None:
+        for process in self._processes.values():
+            process.kill()
+        for process in self._processes.values():
+            process.wait()

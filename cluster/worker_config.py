@@ -1,0 +1,48 @@
+"""What a worker is told when it is launched."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from cluster.messages import Role
+from engine.models.spec import ModelSpec
+from engine.scheduling.scheduler import Admission
+
+
+@dataclass(frozen=True)
+class Knobs:
+    """The operator's choices, under their settings' names. The worker derives those left None."""
+
+    dtype: str = "auto"
+    cpu_threads: int | None = None
+    itl_slo_ms: float | None = None
+    max_num_batched_tokens: int | None = None
+    max_batch_prefill_tokens: int | None = None
+    dynamic_chunking_smooth_factor: float | None = None
+    long_prefill_token_threshold: int | None = None
+    max_num_partial_prefills: int | None = None
+    max_long_partial_prefills: int | None = None
+    max_model_len: int | None = None
+    max_input_tokens: int | None = None
+    max_batch_total_tokens: int | None = None
+    max_num_seqs: int | None = None
+    gpu_memory_utilization: float | None = None
+    mem_fraction_static: float | None = None
+    kv_admission: Admission | None = None
+    enable_prefix_caching: bool | None = None
+    handoff_timeout_s: float | None = None
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    id: str
+    role: Role
+    model: str  # A folder, or a hub name where the worker's node may not have the folder.
+    spec: ModelSpec
+    knobs: Knobs
+    device: Literal["cpu", "cuda"]
+    cores: int  # Its share of the node's.
+    workers_on_node: int
+    links: int
+    host: str  # The address that its own sockets listen on.
+    router_address: str
+    router_token: str = field(repr=False)

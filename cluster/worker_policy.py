@@ -1,0 +1,165 @@
+"""All that a worker decides: both roles over one scheduler. Pure.
+
+Messages go in at any time. `plan` starts a step, which `commit` or `out_of_memory` ends, and
+`drain` returns what has to be sent or moved as a result.
+"""
+
+from dataclasses import dataclass
+
+from cluster.messages import Cancel, Event, Notice, Reserve, Role, Status, Submit
+from decode_worker.batch_control import BatchControl
+from decode_worker.role import DecodeRole
+from engine.scheduling.budget import MIN_CHUNK_TOKENS, Budget, StepLimits
+from engine.scheduling.cost import CostModel
+from engine.scheduling.plan import Plan
+from engine.scheduling.request import Sample
+from engine.scheduling.scheduler import PoolLimits, Scheduler
+from engine.scheduling.sequence import Sequence
+from kvtransfer.protocol import Announce, Grant, Transfer, TransferEnded
+from prefill_worker.role import PrefillLimits, PrefillRole
+
+Input = Submit | Reserve | Cancel | Grant | Announce | TransferEnded
+
+# A reservation waits out the prefill worker's whole queue, and a hold only the decode worker's.
+RESERVATION_TIMEOUTS = 10
+# Limits that were lowered for lack of memory double again after this many good steps.
+RECOVERY_STEPS = 1000
+_SLOW_STEPS_TO_REPORT = 10
+
+
+@dataclass(frozen=True)
+class WorkerLimits:
+    step: StepLimits
+    pool: PoolLimits
+    prefill: PrefillLimits
+
+
+class WorkerPolicy:
+    def __init__(self, role: Role, limits: WorkerLimits, cost: CostModel) -> None:
+        self.role, self._limits = role, limits
+        self._outbox: list[Event | Transfer] = []
+        self.scheduler = Scheduler(limits.pool, Budget(limits.step, cost))
+        self.prefill = PrefillRole(self.scheduler, limits.prefill, self._outbox.append)
+        reservation_timeout_s = RESERVATION_TIMEOUTS * limits.prefill.handoff_timeout_s
+        self.decode = DecodeRole(self.scheduler, reservation_timeout_s, self._outbox.append)
+        self._batch = BatchControl(limits.pool.max_num_seqs, limits.step.itl_slo_ms)
+        self._seats_in_memory = limits.pool.max_num_seqs
+        self._good_steps = self._slow_steps = 0
+        self._said: set[str] = set()
+        self._status = Status()
+
+    def handle(self, message: Input, now_s: float) -> None:
+        match message:
+            case Submit(request, None) if request.output or self.role == "decode":
+                self.decode.submit(Sequence(request))
+            case Submit(request, link_id):
+                self.prefill.submit(Sequence(request, leaving=link_id is not None))
+            case Reserve(request, link_id):
+                self.decode.submit(Sequence(request), link_id)
+                self.decode.admit(now_s)  # The grant need not wait for the running step.
+            case Cancel(request_id):
+                self._drop(request_id)
+            case Grant():
+                self.prefill.grant(message)
+            case Announce():
+                self.decode.reservations.announce(message)
+            case TransferEnded():
+                self.prefill.holds.transfer_ended(message)
+                self.decode.transfer_ended(message)
+
+    def plan(self, now_s: float) -> Plan:
+        """The next step. If it is empty, call again after a message or at `next_deadline_s`."""
+        self.prefill.holds.expire(now_s)
+        self.decode.reservations.expire(now_s)
+        self.decode.schedule_streams(self.prefill.give_way)
+        self.scheduler.seats = min(self._seats_in_memory, self._batch.cap(self.scheduler.budget))
+        self.decode.admit(now_s)
+        self.decode.schedule_recomputes()
+        self.prefill.schedule(admitting=not self.decode.waiting)
+        return self.scheduler.plan()
+
+    def commit(self, samples: list[Sample], step_s: float, now_s: float) -> None:
+        for sequence, token in self.scheduler.commit(samples):
+            self._outbox.append(token)
+            if token.finish_reason:
+                self._drop(sequence.id)
+            elif sequence in self.prefill:
+                self.prefill.finish(sequence, now_s)
+                if not sequence.leaving:
+                    self.decode.adopt(sequence)
+        self._learn_from(step_s)
+
+    def out_of_memory(self) -> bool:
+        """Undoes the step and makes the next one smaller. False if there is no smaller step."""
+        budget, sequences = self.scheduler.budget, len(self.scheduler.plan())
+        self.scheduler.roll_back()
+        self._good_steps = 0
+        if not budget.is_minimal:
+            budget.prefill_ceiling = max(MIN_CHUNK_TOKENS, budget.prefill_tokens // 2)
+            self._say_once(
+                "prefill",
+                f"out of memory with {budget.prefill_tokens} prompt tokens in a step; retrying with "
+                f"{budget.prefill_ceiling}. Lower --max-batch-prefill-tokens to avoid this.",
+            )
+            return True
+        if sequences <= 1:
+            return False
+        self._seats_in_memory = sequences * 3 // 4
+        self._say_once(
+            "decode",
+            f"out of memory with {sequences} sequences in a step; running {self._seats_in_memory} "
+            "and recomputing the rest later. Lower --max-num-seqs to avoid this.",
+        )
+        while len(self.prefill.running) + len(self.decode.running) > self._seats_in_memory:
+            last = self.decode.running[-1] if self.decode.running else None
+            if not self.prefill.give_way(last.rank if last else None) and last:
+                self.decode.preempt(last)
+        return True
+
+    @property
+    def next_deadline_s(self) -> float | None:
+        deadlines = (self.prefill.holds.next_deadline_s, self.decode.reservations.next_deadline_s)
+        return min((each for each in deadlines if each is not None), default=None)
+
+    def drain(self) -> list[Event | Transfer]:
+        status = Status(
+            running=self.scheduler.seated,
+            waiting=self.prefill.waiting + len(self.decode.waiting),
+            kv_blocks_in_use=self.scheduler.pool.in_use,
+            preemptions=self.decode.preemptions,
+        )
+        # Status goes first, so that whoever has seen a request end also sees its blocks free.
+        drained = [status, *self._outbox] if status != self._status else self._outbox.copy()
+        self._status = status
+        self._outbox.clear()
+        return drained
+
+    def _drop(self, request_id: int) -> None:
+        self.prefill.cancel(request_id)
+        self.decode.cancel(request_id)
+
+    def _learn_from(self, step_s: float) -> None:
+        budget, limits = self.scheduler.budget, self._limits
+        budget.close(step_s)
+        self._good_steps += 1
+        if self._good_steps % RECOVERY_STEPS == 0:
+            budget.prefill_ceiling = min(2 * budget.prefill_ceiling, limits.step.max_batch_prefill_tokens)
+            self._seats_in_memory = min(2 * self._seats_in_memory, limits.pool.max_num_seqs)
+        if not budget.streams:
+            return
+        if limits.step.chunking or not budget.prefill_tokens:
+            self._batch.observe(budget.streams, step_s)
+        too_slow = budget.is_minimal and 1000 * step_s > limits.step.itl_slo_ms
+        self._slow_steps = self._slow_steps + 1 if too_slow else 0
+        if self._slow_steps == _SLOW_STEPS_TO_REPORT:
+            self._say_once(
+                "target",
+                f"--itl-slo-ms {limits.step.itl_slo_ms:g} cannot be met: the smallest step for "
+                f"{budget.streams} stream(s) takes {1000 * step_s:.0f} ms. Prompts still advance by "
+                f"{MIN_CHUNK_TOKENS} tokens a step; a higher target would read them faster.",
+            )
+
+    def _say_once(self, topic: str, text: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            self._outbox.append(Notice(text))

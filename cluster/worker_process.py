@@ -1,0 +1,87 @@
+"""A worker's life, in a Ray actor or a process of its own.
+
+The worker calls the router, and lives exactly as long as that one stream. However the front end
+ends, even by SIGKILL while a model loads, no worker is left behind.
+"""
+
+import gc
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any, NoReturn
+
+import grpc
+from pydantic import TypeAdapter
+
+from cluster import wire
+from cluster.messages import Command, Event, Events, Hello, StartFailed
+from cluster.worker_config import WorkerConfig
+from engine.errors import SetupError, first_line
+
+CONFIG_JSON = TypeAdapter(WorkerConfig)
+
+
+class _RouterStream:
+    def __init__(self, config: WorkerConfig) -> None:
+        self._outbox: SimpleQueue[Events] = SimpleQueue()
+        self.on_commands: Callable[[tuple[Command, ...]], None] = lambda commands: None
+        self._channel = grpc.insecure_channel(config.router_address, wire.GRPC_OPTIONS)
+        join = self._channel.stream_stream(
+            f"/{wire.SERVICE}/{wire.METHOD}", wire.EVENTS.encode, wire.COMMANDS.decode
+        )
+        headers = ((wire.TOKEN_HEADER, config.router_token), (wire.SCHEMA_HEADER, wire.SCHEMA_DIGEST))
+        replies = join(iter(self._outbox.get, None), metadata=headers)
+        self.reader = threading.Thread(target=self._read, args=(replies,), name="router", daemon=True)
+        self.reader.start()
+
+    def send(self, events: list[Event]) -> None:
+        self._outbox.put(Events(tuple(events)))
+
+    def _read(self, replies: Any) -> NoReturn:
+        try:
+            for commands in replies:
+                self.on_commands(commands.items)
+        except grpc.RpcError:
+            _exit(f"the worker lost its front end: {replies.details()}")
+        except Exception:
+            _exit(traceback.format_exc())
+        os._exit(0)
+
+
+def run_worker(config: WorkerConfig) -> NoReturn:
+    stream = _RouterStream(config)
+    stream.send([Hello(config.id, os.getpid())])
+    try:
+        from cluster.worker_setup import build_worker  # Importing torch takes seconds.
+
+        worker, ready = build_worker(config, stream.send)
+    except Exception as error:
+        if not isinstance(error, SetupError | MemoryError):
+            traceback.print_exc()
+        stream.send([StartFailed(first_line(error))])
+        stream.reader.join()
+        raise
+    # A full collection over torch's own objects would stall every stream for a tenth of a second.
+    gc.collect()
+    gc.freeze()
+    stream.on_commands = worker.handle
+    stream.send([ready])
+    try:
+        worker.run()
+    finally:
+        _exit(traceback.format_exc())
+
+
+def _exit(reason: str) -> NoReturn:
+    """At once: other threads may be deep in a kernel or a transfer, and nothing needs saving."""
+    try:
+        print(reason, file=sys.stderr, flush=True)
+    finally:
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    run_worker(CONFIG_JSON.validate_json(sys.stdin.buffer.read()))
