@@ -1,0 +1,72 @@
+"""The `twinpool` command."""
+
+import logging
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from engine.errors import SetupError
+from twinpool import __version__
+from twinpool.settings import ABOUT, flag
+from twinpool.settings_reference import metavar, value_types, when_unset
+from twinpool.settings_sources import Given, load_settings
+
+
+def _setting_options() -> list[click.Parameter]:
+    """Each spelling is an option of its own, so that two which disagree can be named."""
+    options: list[click.Parameter] = []
+    for name, about in ABOUT.items():
+        also = f" Also {', '.join(map(flag, about.also))}." if about.also else ""
+        text = f"{about.text}{also}  [unset: {when_unset(name)}]"
+        if value_types(name) == (bool,):
+            options.append(click.Option([f"{flag(name)}/{flag('no_' + name)}"], default=None, help=text))
+        else:
+            options.append(click.Option([flag(name)], metavar=metavar(name), help=text))
+        options += [click.Option([flag(spelling)], hidden=True) for spelling in about.also]
+    return options
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="twinpool")
+def twinpool() -> None:
+    """An LLM server with a prefill pool and a decode pool."""
+
+
+@twinpool.command(params=_setting_options())
+@click.argument("model_argument", metavar="[MODEL]", required=False)
+@click.option(
+    "--config", type=Path, metavar="FILE", help="A YAML file whose keys are these flags. Flags win."
+)
+def serve(model_argument: str | None, config: Path | None, **options: Any) -> None:
+    """Serve MODEL, a hub name or a folder, behind an OpenAI-compatible API."""
+    flags = [Given(key, str(value), flag(key)) for key, value in options.items() if value is not None]
+    if model_argument is not None:
+        flags.append(Given("model", model_argument, "MODEL"))
+    settings = load_settings(flags, config)
+    from twinpool.server import run  # Mistakes in the settings are reported before the slow imports.
+
+    run(settings)
+
+
+def main() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)-7s %(message)s", "%H:%M:%S"))
+    log = logging.getLogger("twinpool")
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        twinpool.main(prog_name="twinpool", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        click.echo(error.format_message())
+    except click.ClickException as error:
+        click.echo(f"twinpool: {error.format_message()}", err=True)
+        sys.exit(error.exit_code)
+    except SetupError as error:
+        sys.exit(f"twinpool: {error}")
+    except click.Abort:
+        sys.exit(128 + signal.SIGINT)

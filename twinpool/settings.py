@@ -1,0 +1,199 @@
+"""Every setting, declared once. Flags, YAML keys, help and docs/settings.md all come from here."""
+
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_Part = TypeVar("_Part")
+
+
+@dataclass(frozen=True)
+class About:
+    group: str
+    text: str
+    unset: str | None = None  # What happens without it, where that is not a plain default.
+    also: tuple[str, ...] = ()  # Other servers' names for the same idea.
+
+
+_DTYPE_NAMES = {
+    "half": "float16",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "float": "float32",
+    "fp32": "float32",
+}
+_Choice = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+_DType = BeforeValidator(lambda value: _DTYPE_NAMES.get(str(value).lower(), str(value).lower()))
+Count = Annotated[int, Field(ge=1, lt=2**31)]
+Workers = Annotated[int, Field(ge=1, le=4096)]
+Positive = Annotated[float, Field(gt=0, le=1e8)]
+Share = Annotated[float, Field(gt=0, le=1)]
+
+_SERVER, _CLUSTER, _STEP, _LONG = "Server", "Workers", "Each step", "Long prompts"
+_MEMORY = "Requests and memory"
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    # fmt: off
+    model: Annotated[str, Field(min_length=1), About(
+        _SERVER, "A name on the Hugging Face hub, or a folder. Also the command's one argument.",
+        also=("model_id", "model_path"),
+    )] = DEFAULT_MODEL
+    host: Annotated[str, Field(min_length=1), About(_SERVER, "The address to listen on.")] = "127.0.0.1"
+    port: Annotated[int, Field(ge=0, le=65535), About(
+        _SERVER, "The port to listen on. 0 takes a free one.",
+    )] = 8000
+    max_concurrent_requests: Annotated[Count, About(
+        _SERVER, "Requests in the cluster, running or waiting. One more gets 429.",
+    )] = 4096
+
+    mode: Annotated[Literal["auto", "colocated", "disaggregated"], _Choice, About(
+        _CLUSTER, "Colocated workers run both phases. Disaggregated ones form a prefill pool and a "
+        "decode pool. auto is colocated on one node and disaggregated on several.",
+    )] = "auto"
+    workers: Annotated[Workers | None, About(
+        _CLUSTER, "Workers in all.", "1, or 2 when disaggregated; on a Ray cluster, one for each GPU, "
+        "or else for each node",
+    )] = None
+    prefill_workers: Annotated[Workers | None, About(
+        _CLUSTER, "Workers that read prompts.", "half of --workers, rounded down",
+    )] = None
+    decode_workers: Annotated[Workers | None, About(
+        _CLUSTER, "Workers that write tokens.", "the rest",
+    )] = None
+    launcher: Annotated[Literal["ray", "local"] | None, _Choice, About(
+        _CLUSTER, "Ray actors, on the cluster in RAY_ADDRESS or an embedded one; or plain processes "
+        "on this node.", "local for one worker, ray for several",
+    )] = None
+    device: Annotated[Literal["auto", "cpu", "cuda"], _Choice, About(
+        _CLUSTER, "auto is CUDA if there is a GPU. Each worker takes one.",
+    )] = "auto"
+    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], _DType, About(
+        _CLUSTER, "The type of weights and KV, and on a GPU of arithmetic; a CPU always computes in "
+        "float32. auto is float32 on a CPU and 16 bits on a GPU.",
+    )] = "auto"
+    cpu_threads: Annotated[Workers | None, About(
+        _CLUSTER, "Threads for each worker's kernels.", "the node's cores, divided among its workers",
+    )] = None
+    handoff_timeout_s: Annotated[Positive | None, About(
+        _CLUSTER, "How long a prefill worker holds a prompt's KV for a decode worker that has no room. "
+        "After that the decode worker recomputes it.", "60",
+    )] = None
+
+    itl_slo_ms: Annotated[Positive | None, About(
+        _STEP, "The longest wanted gap between a stream's tokens. Each step is sized to stay under it.",
+        "50 on a GPU and 250 on a CPU, or three decode steps if that is longer",
+    )] = None
+    max_num_batched_tokens: Annotated[Count | None, About(
+        _STEP, "Tokens in a step, decodes and prompt chunks together. Decodes are served first.",
+        "--max-batch-prefill-tokens + --max-num-seqs",
+    )] = None
+    max_batch_prefill_tokens: Annotated[int | None, Field(ge=-1, lt=2**31), About(
+        _STEP, "Prompt tokens in a step. It bounds activation memory and never rejects a request. "
+        "-1 turns chunking off.", "--max-num-batched-tokens if given; else half a second of work on a "
+        "CPU, and 2048, 4096 or 8192 by GPU memory (2048 when colocated)", ("chunked_prefill_size",),
+    )] = None
+    dynamic_chunking_smooth_factor: Annotated[float | None, Field(ge=0, le=1), About(
+        _STEP, "How far chunks deep in a prompt shrink towards the time of the first: 0 not at all, "
+        "1 fully.", "0.75",
+    )] = None
+
+    long_prefill_token_threshold: Annotated[int | None, Field(ge=0, lt=2**31), About(
+        _LONG, "A prompt with more uncached tokens than this is long, and short ones may pass it.",
+        "4% of --max-model-len",
+    )] = None
+    max_num_partial_prefills: Annotated[Count | None, About(
+        _LONG, "Prompts that may be part-way through prefill at once.", "--max-long-partial-prefills + 1",
+    )] = None
+    max_long_partial_prefills: Annotated[Count | None, About(
+        _LONG, "How many of those may be long. They share their part of each step evenly.", "1",
+    )] = None
+
+    max_model_len: Annotated[int | None, Field(ge=2, lt=2**31), About(
+        _MEMORY, "Prompt plus output, for one request.", "the model's context, or the KV pool if smaller",
+        ("max_total_tokens", "context_length"),
+    )] = None
+    max_input_tokens: Annotated[Count | None, About(
+        _MEMORY, "The longest prompt.", "--max-model-len - 1", ("max_input_length",),
+    )] = None
+    max_num_seqs: Annotated[int | None, Field(ge=1, le=65536), About(
+        _MEMORY, "Sequences on one worker at once.", "256 on a GPU, 64 on a CPU", ("max_running_requests",),
+    )] = None
+    max_batch_total_tokens: Annotated[Count | None, About(
+        _MEMORY, "Tokens in one worker's KV pool, rounded up to blocks of 16.",
+        "the memory that is left; on a CPU, at most an eighth of memory unless a share is given",
+    )] = None
+    gpu_memory_utilization: Annotated[Share | None, About(
+        _MEMORY, "The share of device memory for everything. On a CPU, of the node's or container's.", "0.9",
+    )] = None
+    mem_fraction_static: Annotated[Share | None, About(
+        _MEMORY, "The share of device memory for weights and KV pool alone.", "no separate limit",
+    )] = None
+    kv_admission: Annotated[Literal["optimistic", "reserve"] | None, _Choice, About(
+        _MEMORY, "optimistic admits on the prompt, and preempts if the pool runs out. reserve admits "
+        "only if prompt plus max_tokens fits, and never preempts.", "optimistic",
+    )] = None
+    enable_prefix_caching: Annotated[bool | None, About(
+        _MEMORY, "Reuse the KV of prompts that begin alike.", "on",
+    )] = None
+    # fmt: on
+
+    @field_validator("max_batch_prefill_tokens")
+    @classmethod
+    def _not_zero(cls, value: int | None) -> int | None:
+        if value == 0:
+            raise ValueError("it should be positive, or -1 to turn chunking off")
+        return value
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        self._require_order(
+            "max_num_seqs", "max_num_batched_tokens", "each running sequence takes a token of every step"
+        )
+        self._require_order(
+            "max_long_partial_prefills", "max_num_partial_prefills", "the long ones count among all"
+        )
+        self._require_order(
+            "max_input_tokens", "max_model_len", "a prompt needs room for one more token", gap=1
+        )
+        for pool in ("prefill_workers", "decode_workers"):
+            self._require_order(pool, "workers", "the other pool needs a worker too", gap=1)
+            if self.mode == "colocated" and getattr(self, pool):
+                raise ValueError(f"--mode colocated has no pools: give --workers, not {flag(pool)}")
+        if (
+            self.workers
+            and self.prefill_workers
+            and self.decode_workers
+            and self.workers != self.prefill_workers + self.decode_workers
+        ):
+            raise ValueError(
+                f"--workers {self.workers} is not --prefill-workers {self.prefill_workers} + --decode-workers {self.decode_workers}"
+            )
+        if self.mode == "disaggregated" and self.workers == 1:
+            raise ValueError("--mode disaggregated needs a worker in each pool, but --workers is 1")
+        return self
+
+    def _require_order(self, smaller: str, larger: str, why: str, gap: int = 0) -> None:
+        low, high = getattr(self, smaller), getattr(self, larger)
+        if low and high and low + gap > high:
+            raise ValueError(f"{flag(smaller)} {low} is too large for {flag(larger)} {high}: {why}")
+
+    def part(self, cls: type[_Part]) -> _Part:
+        """The settings that a component uses, as its own small dataclass."""
+        declared: Any = cls
+        return cls(**{each.name: getattr(self, each.name) for each in fields(declared)})
+
+
+ABOUT = {
+    name: next(each for each in field.metadata if isinstance(each, About))
+    for name, field in Settings.model_fields.items()
+}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

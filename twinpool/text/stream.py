@@ -1,0 +1,68 @@
+"""Turns generated tokens into text as they come."""
+
+from collections.abc import Callable, Sequence
+
+_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+_CONTEXT_TOKENS = 6
+
+
+class Detokenizer:
+    """A token's text depends on those before it, for its leading space and for the rest of its
+    character. So each is decoded behind a few earlier ones, whose text is then cut off.
+
+    `tokenizers.DecodeStream` does the same, but cannot give up an unfinished character at the end,
+    and raises on some invalid byte sequences, which a model is free to produce.
+    """
+
+    def __init__(self, decode: Callable[[list[int]], str], prompt: Sequence[int]) -> None:
+        self._decode = decode
+        self._pending: list[int] = []
+        self._set_context(list(prompt[-_CONTEXT_TOKENS:]))
+
+    def add(self, token_id: int) -> str:
+        self._pending.append(token_id)
+        text = self._pending_text()
+        return "" if not text or text.endswith(_UNFINISHED) else self._release(text)
+
+    def flush(self) -> str:
+        return self._release(self._pending_text())
+
+    def _pending_text(self) -> str:
+        whole = self._decode(self._context + self._pending)
+        if whole.startswith(self._context_text):
+            return whole[len(self._context_text) :]
+        return self._decode(self._pending)  # The new bytes changed how the old ones read.
+
+    def _release(self, text: str) -> str:
+        self._set_context((self._context + self._pending)[-_CONTEXT_TOKENS:])
+        self._pending = []
+        return text
+
+    def _set_context(self, token_ids: list[int]) -> None:
+        # A context that starts inside a character would spoil the bytes that follow it.
+        while (text := self._decode(token_ids)).startswith(_UNFINISHED) and len(token_ids) > 1:
+            del token_ids[0]
+        self._context, self._context_text = token_ids, text
+
+
+class StopStrings:
+    """Holds back text for as long as it could be the start of a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self._held = stops, ""
+        self.matched = False
+
+    def add(self, text: str) -> str:
+        text = self._held + text
+        # The match that ends first, so that the answer does not depend on where tokens are cut.
+        if ends := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.matched, self._held = True, ""
+            return text[: min(ends)[1]]
+        starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
+        safe = next(starts, len(text)) if self._stops else len(text)
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
