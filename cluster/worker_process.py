@@ -52,6 +52,7 @@ class _RouterStream:
 
 
 def run_worker(config: WorkerConfig) -> NoReturn:
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # It warns of each failed reverse lookup.
     stream = _RouterStream(config)
     stream.send([Hello(config.id, os.getpid())])
     try:

@@ -59,7 +59,7 @@ def _by_name(values: Iterable[Given]) -> dict[str, Given]:
 def _read_file(path: Path) -> list[Given]:
     """Values stay text, so a key means exactly what its flag does, and a repeated key is seen."""
     try:
-        root = yaml.compose(path.read_bytes(), yaml.SafeLoader)
+        root = yaml.compose(path.read_bytes(), yaml.CSafeLoader)
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:

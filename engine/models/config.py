@@ -50,6 +50,11 @@ def _refuse_unsupported(raw: dict[str, Any]) -> None:
 
 def _spec(config: Any) -> ModelSpec:
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    if config.num_attention_heads % config.num_key_value_heads:
+        raise SetupError(
+            f"config.json has {config.num_attention_heads} attention heads, which do not divide "
+            f"among {config.num_key_value_heads} KV heads"
+        )
     rope = config.rope_parameters
     if rope["rope_type"] not in _ROPE_TYPES:
         raise SetupError(

@@ -1,0 +1,102 @@
+"""Seeded runs of every policy. TWINPOOL_TEST_SEEDS asks for more of them."""
+
+import os
+import random
+
+import pytest
+
+from engine.scheduling.blocks import blocks_for
+from engine.scheduling.request import Request
+from engine.scheduling.scheduler import window_blocks
+from tests.support.policy import limits
+from tests.support.simulation import VOCABULARY, Simulation
+
+SEEDS = range(int(os.environ.get("TWINPOOL_TEST_SEEDS", 200)))
+LONGEST = 160
+
+
+def random_limits(rng):
+    chunking, seqs = rng.random() < 0.85, rng.choice([1, 2, 3, 8, 16])
+    ceiling = rng.choice([1, 5, 16, 23, 64, 200]) if chunking else LONGEST + 50
+    window, admission = rng.choice([None, None, 16, 24, 50]), rng.choice(["optimistic", "reserve"])
+    smallest = min(blocks_for(LONGEST), window_blocks(window or LONGEST, ceiling))
+    long = rng.choice([1, 1, 2, 3])
+    return limits(
+        max_num_batched_tokens=max(seqs, ceiling + rng.choice([0, seqs]) - rng.choice([0, 3 * chunking])),
+        max_batch_prefill_tokens=ceiling,
+        chunking=chunking,
+        itl_slo_ms=rng.choice([1, 40, 100, 1e9]),
+        dynamic_chunking_smooth_factor=rng.choice([0, 0.75, 1]),
+        kv_blocks=smallest + rng.choice([0, 1, 4, 12, 60]),
+        max_num_seqs=seqs,
+        kv_admission=admission,
+        prefix_caching=rng.random() < 0.7 and not (window and admission == "reserve"),
+        sliding_window=window,
+        long_prefill_token_threshold=rng.choice([0, 20, 60, LONGEST]),
+        max_long_partial_prefills=long,
+        max_num_partial_prefills=long + rng.choice([0, 1, 4]),
+    )
+
+
+def random_request(rng, stems):
+    length = rng.choice([1, 15, 16, 17, 32, 33, rng.randint(1, LONGEST - 1), LONGEST - 1])
+    stem = rng.choice(stems)[: rng.choice([0, length, rng.randint(0, length)])]
+    prompt = stem + [rng.randrange(VOCABULARY) for _ in range(length - len(stem))]
+    return Request(
+        tuple(prompt),
+        min(rng.choice([1, 2, 3, 20, 50]), LONGEST - length),
+        stop_token_ids=rng.choice([(), (0,), (0, 1, 2, 3, 4, 5)]),
+        priority=rng.choice([0, 0, 0, -1, 1]),
+        cache_salt=rng.choice([b"", b"", b"x"]),
+    )
+
+
+def run(seed, layouts, faults):
+    rng = random.Random(seed)
+    simulation = Simulation(rng, rng.choice(layouts), random_limits(rng))
+    stems = [[rng.randrange(VOCABULARY) for _ in range(LONGEST)] for _ in range(2)]
+    pace = rng.choice([1, 10, 40])
+    for _ in range(14):
+        simulation.submit(random_request(rng, stems))
+        for _ in range(rng.randint(0, pace)):
+            simulation.advance()
+        if rng.random() < 0.4:
+            rng.choice(faults)(simulation)
+    # The clock stands still from here, so no deadline can rescue a deadlock.
+    simulation.settle()
+    simulation.check_end()
+    return simulation
+
+
+POOLS = [["prefill"] * p + ["decode"] * d for p in (1, 2) for d in (1, 2)]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_one_worker_conserves_blocks_keeps_its_budget_and_stalls_no_stream(seed):
+    run(seed, [["colocated"]], [Simulation.cancel_one, Simulation.cancel_one, Simulation.exhaust_memory])
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_two_pools_never_deadlock(seed):
+    run(seed, POOLS, [Simulation.cancel_one])
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_every_request_ends_once_with_the_right_tokens_whatever_fails(seed):
+    faults = [
+        Simulation.cancel_one,
+        Simulation.break_link,
+        Simulation.kill_worker,
+        Simulation.exhaust_memory,
+        lambda simulation: simulation.pass_time(simulation.rng.choice([3, 61, 601])),
+    ]
+    run(seed, [*POOLS, ["colocated"] * 3], faults)
+
+
+def test_the_runs_reach_the_hard_cases():
+    runs = [run(seed, POOLS, [Simulation.cancel_one]) for seed in range(60)]
+    workers = [worker for each in runs for worker in each.workers.values()]
+    assert any(worker.policy.decode.preemptions for worker in workers)
+    assert any(sequence.cached_tokens for worker in workers for sequence in worker.admitted.values())
+    assert any(each.router.transfers.failed for each in runs)
+    assert all(each.router.transfers.completed for each in runs)

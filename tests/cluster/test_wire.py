@@ -1,0 +1,54 @@
+import asyncio
+import typing
+
+import grpc
+import pytest
+
+from cluster import messages as m
+from cluster import wire
+from cluster.gateway import Gateway
+from engine.scheduling.request import Request, Sample, SamplingParams, Token
+from kvtransfer import protocol as p
+
+REQUEST = Request((0, 2**31), 3, SamplingParams(0.1, 2, 0.3, -(2**63), 0), (1,), -5, b"\xff", 7, 8, (9,))
+COMMANDS = (
+    m.Submit(Request((1,), 1)), m.Submit(REQUEST, 0), m.Reserve(REQUEST, 2), m.Cancel(0),
+    p.Grant(1, 2, 0), p.Announce(1, 2, 3, 4), p.Connect(1, False, "::1", 9), p.Disconnect(1),
+)  # fmt: skip
+EVENTS = (
+    m.Hello("é", 1), m.Ready(1, 2, "h", 3, "s"), m.StartFailed(""), m.Status(), m.Notice("x", False),
+    Token(1, Sample(0)), Token(1, Sample(2, 0.0, (2, 3), (0.0, -1e-300)), "stop", 16), p.Grant(1, 2, 3),
+    p.Announce(1, 2, 3, 4), p.Received(1, 2**40), p.HandoffFailed(1, "x"), p.LinkUp(1), p.LinkDown(1, "x"),
+)  # fmt: skip
+
+
+def test_every_message_survives_the_wire():
+    assert set(map(type, COMMANDS)) == set(typing.get_args(m.Command))
+    assert set(map(type, EVENTS)) == set(typing.get_args(m.Event))
+    assert wire.COMMANDS.decode(wire.COMMANDS.encode(m.Commands(COMMANDS))) == m.Commands(COMMANDS)
+    assert wire.EVENTS.decode(wire.EVENTS.encode(m.Events(EVENTS))) == m.Events(EVENTS)
+
+
+@pytest.mark.parametrize(
+    ("token", "schema", "code"),
+    [
+        (None, wire.SCHEMA_DIGEST, grpc.StatusCode.OK),
+        ("another cluster's", wire.SCHEMA_DIGEST, grpc.StatusCode.UNAUTHENTICATED),
+        (None, "another version's", grpc.StatusCode.FAILED_PRECONDITION),
+    ],
+)
+def test_the_gateway_hears_only_its_own_workers(token, schema, code):
+    heard = []
+
+    async def join():
+        gateway = Gateway("127.0.0.1", lambda worker_id, events: heard.append(worker_id), lambda worker_id: None)
+        await gateway.start()
+        async with grpc.aio.insecure_channel(gateway.address) as channel:
+            method = channel.stream_stream(f"/{wire.SERVICE}/{wire.METHOD}", wire.EVENTS.encode)
+            headers = ((wire.TOKEN_HEADER, token or gateway.token), (wire.SCHEMA_HEADER, schema))
+            status = await method(iter([m.Events((m.Hello("w", 1),))]), metadata=headers).code()
+        await gateway.stop()
+        return status
+
+    assert asyncio.run(join()) == code
+    assert heard == ["w"] * (code == grpc.StatusCode.OK)

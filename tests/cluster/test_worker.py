@@ -1,0 +1,101 @@
+"""The real step loop and runner, on a thread of this process."""
+
+import threading
+from queue import SimpleQueue
+
+import pytest
+import torch
+
+from cluster.messages import Notice, Reserve, Submit
+from cluster.worker import Worker
+from cluster.worker_policy import RECOVERY_STEPS, WorkerPolicy
+from engine.runner import Runner
+from engine.scheduling.request import SamplingParams, Token
+from kvtransfer.protocol import Grant, HandoffFailed
+from tests.support.policy import COST, Bench, limits, request
+
+WITH_LOGPROBS = SamplingParams(logprobs=0)
+
+
+class ShortOfMemory:
+    """A model whose last layer asks torch for more memory than there is, in steps that are too big."""
+
+    def __init__(self, model, too_big):
+        self._model, self._too_big, self.kernels, self.failures = model, too_big, model.kernels, 0
+
+    def __call__(self, batch, cache):
+        logits = self._model(batch, cache)
+        if self._too_big(batch):
+            self.failures += 1
+            torch.empty(1 << 58)
+        return logits
+
+
+@pytest.fixture
+def start(tiny_runner):
+    workers = []
+
+    def start(too_big=lambda batch: False, role="colocated", **chosen):
+        model, events = ShortOfMemory(tiny_runner.model, too_big), SimpleQueue()
+        policy = WorkerPolicy(role, limits(kv_blocks=128, **chosen), COST)
+        worker = Worker(policy, Runner(model, tiny_runner.cache), "127.0.0.1", lambda sent: [*map(events.put, sent)])
+        workers.append((worker, threading.Thread(target=worker.run)))
+        workers[-1][1].start()
+        return worker, model, iter(lambda: events.get(timeout=60), None)
+
+    yield start
+    for worker, thread in workers:
+        worker.stop()
+        thread.join()
+
+
+@pytest.mark.parametrize(
+    ("too_big", "advice"),
+    [
+        (lambda batch: len(batch.token_ids) > 40, "--max-batch-prefill-tokens"),
+        (lambda batch: sum(position > 60 and size == 1 for position, size in batch.chunks) > 2, "--max-num-seqs"),
+    ],
+    ids=["prefill", "decode"],
+)
+def test_running_out_of_memory_fails_no_request(start, tiny_oracle, too_big, advice):
+    worker, model, events = start(too_big)
+    prompts = {id: range(id, id + 50) for id in range(6)}
+    worker.handle(Submit(request(id, prompt, 25, sampling=WITH_LOGPROBS)) for id, prompt in prompts.items())
+    seen = []
+    while sum(isinstance(each, Token) and bool(each.finish_reason) for each in seen) < len(prompts):
+        seen.append(next(events))
+    for id, prompt in prompts.items():
+        samples = [each.sample for each in seen if isinstance(each, Token) and each.request_id == id]
+        assert len(samples) == 25
+        tiny_oracle.check_samples(prompt, samples)
+    assert model.failures >= 2
+    assert sum(isinstance(each, Notice) and advice in each.text for each in seen) == 1
+
+
+def test_a_lowered_ceiling_comes_back():
+    bench = Bench()
+    bench.submit(1, 200, RECOVERY_STEPS * 2 + 10)
+    bench.policy.plan(0)
+    assert bench.policy.out_of_memory()
+    assert bench.finish()[:2] == [{1: 100}, {1: 100}]
+    assert bench.policy.scheduler.budget.prefill_ceiling == 256
+
+
+def test_there_is_no_smaller_step_than_one_decode():
+    bench = Bench()
+    bench.submit(1, 1)
+    bench.policy.plan(0)
+    assert not bench.policy.out_of_memory()
+
+
+def test_an_idle_worker_wakes_for_a_deadline(start):
+    worker, _, events = start(role="decode", handoff_timeout_s=0.01)
+    worker.handle([Reserve(request(1, range(9), 5), link_id=1)])
+    assert any(isinstance(each, HandoffFailed) for each in events)
+
+
+def test_a_transfer_on_a_link_that_has_gone_fails_and_frees_its_blocks(start):
+    worker, _, events = start(role="prefill", max_num_seqs=1)
+    worker.handle([Submit(request(1, range(9), 5), 1), Grant(1, 1, 0), Submit(request(2, range(9)))])
+    assert any(each == HandoffFailed(1, "the link failed") for each in events)
+    assert any(isinstance(each, Token) and each.request_id == 2 for each in events)

@@ -1,0 +1,118 @@
+from cluster.messages import Cancel, Reserve
+from decode_worker.batch_control import BatchControl
+from kvtransfer.protocol import Announce, Grant, HandoffFailed, Received, Transfer, TransferEnded
+from tests.support.policy import COST, Bench, request
+
+
+def hand_over(bench, id, prompt, max_tokens):
+    bench.handle(Reserve(request(id, prompt, max_tokens), 9))
+    first_block = bench.sent(Grant)[-1].first_block
+    bench.handle(Announce(id, 9, -(-len(prompt) // 16) - first_block, first_token_id=5))
+    bench.handle(TransferEnded(id, 100))
+    return first_block
+
+
+def test_a_stream_goes_on_from_the_token_that_prefill_sampled():
+    bench = Bench("decode")
+    hand_over(bench, 1, range(40), 4)
+    assert bench.sent(Received) == [Received(1, 100)]
+    (chunk,) = bench.policy.plan(0)
+    assert (chunk.position, chunk.token_ids) == (40, [5])
+    bench.policy.scheduler.roll_back()
+    bench.finish()
+    assert [token.finish_reason for token in bench.tokens(1)] == [None, None, "length"]
+    assert bench.is_clean
+
+
+def test_decode_pulls_only_the_blocks_it_lacks():
+    bench = Bench("decode")
+    assert hand_over(bench, 1, range(70), 2) == 0
+    assert hand_over(bench, 2, [*range(50), *range(50)], 2) == 3
+    assert len(bench.sent(Transfer)[-1].blocks) == 4
+
+
+def test_grants_leave_a_block_for_each_sequence_and_keep_their_order():
+    bench = Bench("decode", kv_blocks=10)
+    for id, length in [(1, 40), (2, 40), (3, 40), (4, 5)]:
+        bench.handle(Reserve(request(id, length, 50), 9))
+    assert [grant.request_id for grant in bench.sent(Grant)] == [1, 2]
+    bench.handle(Cancel(1))
+    bench.step()
+    assert [grant.request_id for grant in bench.sent(Grant)] == [1, 2, 3, 4]
+
+
+def test_a_transfer_for_a_request_that_has_gone_is_received_into_nothing():
+    bench = Bench("decode")
+    bench.handle(Reserve(request(1, 40, 4), 9))
+    bench.handle(Cancel(1))
+    bench.handle(Announce(1, 9, 3, 5))
+    assert bench.sent(Transfer) == [Transfer(1, 9, 3, None)] and bench.is_clean
+
+
+def test_blocks_are_not_reused_while_a_transfer_may_write_to_them():
+    bench = Bench("decode", kv_blocks=3)
+    bench.handle(Reserve(request(1, 40, 4), 9))
+    bench.handle(Announce(1, 9, 3, 5))
+    bench.handle(Cancel(1))
+    bench.submit(2, 10)
+    assert bench.step() == {}
+    bench.handle(TransferEnded(1, 100))
+    assert bench.finish() == [{2: 10}] and bench.is_clean
+
+
+def test_a_reservation_has_a_deadline():
+    bench = Bench("decode", handoff_timeout_s=1)
+    bench.handle(Reserve(request(1, 40, 4), 9))
+    bench.now = bench.policy.next_deadline_s
+    bench.step()
+    assert bench.now == 10 and len(bench.sent(HandoffFailed)) == 1 and bench.is_clean
+
+
+def test_optimistic_admission_preempts_the_last_in_rank_and_reserve_waits():
+    for admission, first_step, preempted in [("optimistic", {1: 10, 2: 10}, 1), ("reserve", {2: 10}, 0)]:
+        bench = Bench(kv_blocks=8, kv_admission=admission)
+        bench.submit(1, 10, 100)
+        bench.submit(2, 10, 100, priority=-1)
+        steps = bench.finish()
+        assert steps[0] == first_step and all(2 in step for step in steps[:100])
+        assert bench.policy.decode.preemptions == preempted
+        assert len(bench.tokens(1)) == len(bench.tokens(2)) == 100
+
+
+def test_a_stream_takes_a_later_prompts_blocks_before_it_loses_its_own():
+    bench = Bench(kv_blocks=12, max_batch_prefill_tokens=2)
+    bench.submit(1, 2, 100)
+    bench.step()
+    bench.submit(2, 160)
+    steps = bench.finish()
+    assert 2 in steps[0] and all(1 in step for step in steps[:99])
+    assert bench.policy.decode.preemptions == 0 and bench.tokens(2)
+
+
+def test_feedback_moves_the_cap_by_two_between_its_floor_and_the_limit():
+    control = BatchControl(max_num_seqs=16, itl_slo_ms=100)
+
+    def caps(step_s, steps):
+        seen = [control.feedback_cap]
+        for _ in range(steps):
+            control.observe(control.feedback_cap, step_s)
+            seen.append(control.feedback_cap)
+        return list(dict.fromkeys(seen))
+
+    assert caps(0.109, 300) == [16]
+    assert caps(0.112, 300) == [16, 14, 12, 10, 8]
+    assert caps(0.071, 300) == [8]
+    assert caps(0.069, 300) == [8, 10, 12, 14, 16]
+
+
+def test_the_target_caps_admissions_and_never_stalls_a_running_stream():
+    bench = Bench(itl_slo_ms=50, max_num_seqs=256, max_batch_prefill_tokens=16)
+    for id in range(100):
+        bench.submit(id, 8, 400)
+    for _ in range(150):
+        running = set(bench.step())
+    assert 15 < len(running) < 30 and COST.decodes_s(len(running), 0) < 0.05 < COST.decodes_s(30, 0)
+    bench.slowdown = 3
+    for _ in range(200):
+        assert set(bench.step()) == running
+    assert bench.policy.scheduler.seats == 8

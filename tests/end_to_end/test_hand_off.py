@@ -1,0 +1,121 @@
+"""Two pools of local processes with tiny KV pools, under pressure and faults."""
+
+import os
+import random
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from tests.support.models import Oracle, save_tiny
+from tests.support.server import Server, wait_until
+
+POOLS = ["--mode", "disaggregated", "--launcher", "local"]
+POOL_TOKENS = 256
+
+
+def text(seed, length):
+    return random.Random(seed).choices(range(259), k=length)
+
+
+def check(server, oracle, prompt, max_tokens):
+    (choice,) = server.complete(prompt, max_tokens).choices
+    assert len(choice.token_ids) == max_tokens
+    oracle.check_greedy(prompt, choice.token_ids, choice.logprobs.token_logprobs)
+
+
+@pytest.fixture(scope="module")
+def server(tiny_folder):
+    limits = ["--max-batch-total-tokens", POOL_TOKENS, "--chunked-prefill-size", 23, "--max-concurrent-requests", 12]
+    with Server(tiny_folder, *POOLS, *limits) as server:
+        yield server
+
+
+def test_lengths_around_the_pool(server, tiny_oracle):
+    assert "shrunk to fit the KV pool" in server.log
+    for length, max_tokens in [(POOL_TOKENS - 1, 1), (POOL_TOKENS - 2, 2), (1, POOL_TOKENS - 1)]:
+        check(server, tiny_oracle, text(length, length), max_tokens)
+    for length, max_tokens in [(POOL_TOKENS - 1, 2), (POOL_TOKENS, 1), (POOL_TOKENS + 1, 1)]:
+        with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+            server.complete(text(0, length), max_tokens)
+    check(server, tiny_oracle, text(0, 5), 5)
+
+
+def test_final_lengths_several_times_the_decode_pool(server, tiny_oracle):
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(lambda seed: check(server, tiny_oracle, text(seed, 20), 230), range(6)))
+    assert server.workers("decode")[0]["preemptions"] > 0
+    server.wait_until_clean()
+
+
+def test_answers_are_unchanged_while_other_clients_abort(server, tiny_oracle):
+    def abort(seed):
+        rng = random.Random(seed)
+        for _ in range(40):
+            with server.send_raw({"prompt": text(rng.random(), rng.randint(50, 200)), "max_tokens": 50}):
+                for _ in range(rng.randint(0, 6)):
+                    server.health()
+
+    with ThreadPoolExecutor(3) as pool:
+        aborting = [pool.submit(abort, seed) for seed in range(3)]
+        for seed in range(20):
+            check(server, tiny_oracle, text(seed, 60), 20)
+        assert [each.result() for each in aborting] == [None] * 3
+    server.wait_until_clean()
+    check(server, tiny_oracle, text(1, POOL_TOKENS - 2), 2)
+
+
+def test_a_full_cluster_answers_429_before_reading_the_request(server):
+    decode = server.workers("decode")[0]["pid"]
+    os.kill(decode, signal.SIGSTOP)
+    try:
+        held = [server.send_raw({"prompt": text(n, 100), "max_tokens": 5, "ignore_eos": True}) for n in range(12)]
+        # With no grant, prefill holds what its pool takes and reads no more.
+        wait_until(lambda: [server.workers()[0][name] for name in ("running", "waiting")] == [2, 10])
+        with pytest.raises(openai.RateLimitError) as refused:
+            server.complete("", 1)
+        assert refused.value.response.headers["Retry-After"] == "1"
+        for connection in held:
+            connection.close()
+    finally:
+        os.kill(decode, signal.SIGCONT)
+    server.wait_until_clean()
+
+
+def test_a_window_crosses_and_an_expired_hold_costs_only_a_recompute(tmp_path):
+    folder = save_tiny(tmp_path, "mistral", sliding_window=40)
+    oracle, block_bytes = Oracle(folder), 16 * 2 * 2 * 2 * 16 * 4
+    with Server(folder, *POOLS, "--max-batch-total-tokens", 96, "--chunked-prefill-size", 32, "--handoff-timeout-s", 2) as server:
+        check(server, oracle, text(0, 400), 40)
+        assert server.cluster()["kv_transfers"] == {"completed": 1, "failed": 0, "bytes": 3 * block_bytes}
+        decode = server.workers("decode")[0]["pid"]
+        os.kill(decode, signal.SIGSTOP)
+        with ThreadPoolExecutor(1) as pool:
+            answer = pool.submit(check, server, oracle, text(1, 200), 20)
+            try:
+                wait_until(lambda: server.cluster()["kv_transfers"]["failed"] == 1)
+            finally:
+                os.kill(decode, signal.SIGCONT)
+            answer.result()
+        server.wait_until_clean()
+
+
+def test_streams_outlive_a_worker_and_the_server_ends_with_its_last(tiny_folder, tiny_oracle):
+    with Server(tiny_folder, *POOLS) as server:
+        prefill, decode = (each["pid"] for each in server.workers())
+        stream = server.complete(text(0, 30), 480, stream=True)
+        choices = [next(stream).choices[0] for _ in range(3)]
+        os.kill(decode, signal.SIGKILL)
+        choices += [chunk.choices[0] for chunk in stream]
+        assert len(choices) == 480
+        tiny_oracle.check_greedy(text(0, 30), [c.token_ids[0] for c in choices], [c.logprobs.token_logprobs[0] for c in choices])
+        wait_until(lambda: [each["state"] for each in server.workers()] == ["ready", "dead"])
+        assert server.health() == 200
+        os.kill(prefill, signal.SIGSTOP)
+        stream = server.complete(text(0, 30), 480, stream=True)
+        os.kill(prefill, signal.SIGKILL)
+        with pytest.raises(openai.APIError, match="cannot be served"):
+            list(stream)
+        assert server.wait_until_gone() == 1
+        assert server.log.splitlines()[-1] == "twinpool: every worker has died"

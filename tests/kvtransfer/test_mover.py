@@ -1,0 +1,68 @@
+"""Real Gloo links between movers in this process."""
+
+from queue import SimpleQueue
+
+import pytest
+import torch
+
+from kvtransfer import packing
+from kvtransfer.mover import Mover
+from kvtransfer.protocol import Connect, LinkDown, LinkUp, Transfer, TransferEnded
+
+BLOCK_BYTES = 2 * 3 * 2 * 64 * 2
+
+
+class End:
+    def __init__(self):
+        self.storage = torch.randn(2, 3, 20, 2, 64).bfloat16()
+        self._reports = SimpleQueue()
+        self.mover = Mover(self.storage, "127.0.0.1", self._reports.put)
+
+    def report(self):
+        return self._reports.get(timeout=60)
+
+
+def connect(link_id, sender, receiver):
+    for end in (sender, receiver):
+        end.mover.connect(Connect(link_id, end is sender, "127.0.0.1", receiver.mover.rendezvous.port))
+    assert sender.report() == receiver.report() == LinkUp(link_id)
+
+
+@pytest.fixture
+def ends(monkeypatch):
+    monkeypatch.setattr(packing, "PIECE_BYTES", 2 * BLOCK_BYTES)
+    sender, receiver = End(), End()
+    connect(1, sender, receiver)
+    yield sender, receiver
+    for end in (sender, receiver):
+        end.mover.disconnect(1)
+        end.mover.disconnect(2)
+
+
+def test_blocks_cross_in_pieces_and_in_order_and_touch_nothing_else(ends):
+    sender, receiver = ends
+    expected = receiver.storage.clone()
+    moves = [((7, 3, 19, 0, 5), (1, 18, 2, 9, 4)), ((8, 9, 10), None), ((11,), (6,))]
+    for id, (source, _) in enumerate(moves):
+        assert sender.mover.start(Transfer(id, 1, len(source), source))
+    for id, (source, target) in enumerate(moves):
+        assert receiver.mover.start(Transfer(id, 1, len(source), target))
+        assert sender.report() == receiver.report() == TransferEnded(id, len(source) * BLOCK_BYTES)
+        if target:
+            expected[:, :, list(target)] = sender.storage[:, :, list(source)]
+    assert torch.equal(receiver.storage, expected)
+
+
+def test_a_peer_that_goes_ends_every_transfer_once_and_a_new_link_works(ends):
+    sender, receiver = ends
+    for id in (1, 2):
+        receiver.mover.start(Transfer(id, 1, 1, (0,)))
+    sender.mover.disconnect(1)
+    assert isinstance(receiver.report(), LinkDown)
+    receiver.mover.start(Transfer(3, 1, 1, (0,)))
+    assert [receiver.report() for _ in range(3)] == [TransferEnded(id, None) for id in (1, 2, 3)]
+    assert not sender.mover.start(Transfer(4, 1, 1, (0,)))
+    connect(2, sender, receiver)
+    for end in ends:
+        end.mover.start(Transfer(5, 2, 1, (0,)))
+    assert sender.report() == receiver.report() == TransferEnded(5, BLOCK_BYTES)

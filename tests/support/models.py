@@ -1,0 +1,67 @@
+"""The real model, tiny random ones, and transformers' answers for both."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from engine.kv_cache import KVCache
+from engine.loading import choose_kernels, load_model
+from engine.models.config import read_spec
+from engine.models.files import fetch_weights
+from engine.runner import Runner
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CPU = torch.device("cpu")
+TINY = {
+    "vocab_size": 259,
+    "hidden_size": 48,
+    "intermediate_size": 72,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 512,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "pad_token_id": None,
+}
+
+
+def save_tiny(folder, family="llama", dtype=torch.float32, max_shard_size="1GB", **config):
+    """A random checkpoint with a byte tokenizer. Norms and biases are random too, so they matter."""
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **TINY | config))
+    for name, weight in model.named_parameters():
+        torch.nn.init.normal_(weight, mean=1.0 if "norm" in name else 0.0, std=0.2)
+    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    pieces = ["<s>", "</s>", "<unk>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")
+    wrapped.save_pretrained(folder)
+    return folder
+
+
+def load_runner(folder, blocks=128, dtype=torch.float32, kernels=None):
+    spec = read_spec(folder)
+    model = load_model(spec, fetch_weights(str(folder)), kernels or choose_kernels(spec, CPU, dtype, 2))
+    cache = KVCache(spec, blocks, dtype, CPU)
+    cache.storage.fill_(float("nan"))  # So that reading a slot which was never written shows.
+    return Runner(model, cache)
+
+
+class Oracle:
+    def __init__(self, folder):
+        self._model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+    @torch.no_grad()
+    def check_greedy(self, prompt, token_ids, logprobs, tolerance=1e-3):
+        """Each token is transformers' first choice after those before it, and as likely."""
+        logits = self._model(torch.tensor([[*prompt, *token_ids[:-1]]]), logits_to_keep=len(token_ids)).logits
+        best = logits[0].log_softmax(-1).max(-1)
+        assert list(token_ids) == best.indices.tolist()
+        assert (torch.tensor(logprobs) - best.values).abs().max() < tolerance
+
+    def check_samples(self, prompt, samples, tolerance=1e-3):
+        self.check_greedy(prompt, [s.token_id for s in samples], [s.logprob for s in samples], tolerance)

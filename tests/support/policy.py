@@ -1,0 +1,84 @@
+"""Drives one real `WorkerPolicy` by hand."""
+
+from dataclasses import fields
+
+from cluster.messages import Submit
+from cluster.worker_policy import WorkerLimits, WorkerPolicy
+from engine.scheduling.budget import StepLimits
+from engine.scheduling.cost import CostModel
+from engine.scheduling.request import Request, Sample, Token
+from engine.scheduling.scheduler import PoolLimits
+from prefill_worker.role import PrefillLimits
+
+# About what SmolLM2-135M costs on two cores.
+COST = CostModel(step_s=0.010, sequence_s=0.0003, token_s=0.0012, context_s=2e-6, pair_s=5e-7)
+
+DEFAULTS = {
+    "max_num_batched_tokens": 4096,
+    "max_batch_prefill_tokens": 256,
+    "itl_slo_ms": 1e9,
+    "dynamic_chunking_smooth_factor": 0.0,
+    "kv_blocks": 1024,
+    "max_num_seqs": 64,
+    "long_prefill_token_threshold": 100,
+}
+
+
+def limits(**chosen):
+    chosen = DEFAULTS | chosen
+    parts = [
+        kind(**{field.name: chosen.pop(field.name) for field in fields(kind) if field.name in chosen})
+        for kind in (StepLimits, PoolLimits, PrefillLimits)
+    ]
+    assert not chosen
+    return WorkerLimits(*parts)
+
+
+def request(id, prompt, max_tokens=1, **more):
+    """A number stands for a prompt of that length, which shares nothing with another request's."""
+    tokens = range(id * 100_000, id * 100_000 + prompt) if isinstance(prompt, int) else prompt
+    return Request(tuple(tokens), max_tokens, id=id, arrival=id, **more)
+
+
+class Bench:
+    """Without a runner, every sampled token is 7 and every step takes what `COST` predicts."""
+
+    def __init__(self, role="colocated", runner=None, **chosen):
+        self.policy = WorkerPolicy(role, limits(**chosen), COST)
+        self.runner, self.now, self.slowdown = runner, 0.0, 1.0
+        self._sent = []
+
+    def handle(self, message):
+        self.policy.handle(message, self.now)
+
+    def submit(self, id, prompt, max_tokens=1, link_id=None, **more):
+        self.handle(Submit(request(id, prompt, max_tokens, **more), link_id))
+
+    def step(self):
+        """Runs one step, and returns how many tokens each request had in it."""
+        plan = self.policy.plan(self.now)
+        if plan:
+            self.last_s = self.slowdown * COST.shape_s([(c.position, len(c.token_ids)) for c in plan])
+            self.now += self.last_s
+            samples = self.runner.run(plan) if self.runner else [Sample(7) for c in plan if c.sampling]
+            self.policy.commit(samples, self.last_s, self.now)
+        return {chunk.request_id: len(chunk.token_ids) for chunk in plan}
+
+    def finish(self):
+        return list(iter(self.step, {}))
+
+    def sent(self, kind):
+        self._sent += self.policy.drain()
+        return [message for message in self._sent if isinstance(message, kind)]
+
+    def tokens(self, id):
+        return [token for token in self.sent(Token) if token.request_id == id]
+
+    def samples(self, id):
+        return [token.sample for token in self.tokens(id)]
+
+    @property
+    def is_clean(self):
+        policy = self.policy
+        busy = (policy.scheduler.pool.in_use, policy.scheduler.seated, policy.prefill.waiting)
+        return not any(busy) and not policy.decode.waiting

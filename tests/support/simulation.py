@@ -1,0 +1,236 @@
+"""The real router and worker policies, with every message, step and transfer in a random order.
+
+The model is a stand-in with real memory: a KV slot holds a hash of the tokens up to its own, and
+each step checks every slot that attention would read. A block that is freed early, shared wrongly
+or overwritten by a late transfer therefore fails at once.
+"""
+
+from collections import Counter, defaultdict, deque
+from itertools import accumulate
+
+from cluster.messages import Ready
+from cluster.router import Deliver, Router, Send
+from cluster.worker_policy import WorkerPolicy
+from engine.scheduling.blocks import BLOCK_SIZE
+from engine.scheduling.request import Sample
+from kvtransfer.protocol import Connect, Disconnect, LinkDown, LinkUp, Transfer, TransferEnded
+from tests.support.policy import COST
+
+VOCABULARY = 50
+
+
+def prefix_hashes(tokens, salt):
+    return list(accumulate(tokens, lambda before, token: hash((before, token)), initial=len(salt)))[1:]
+
+
+def expected_output(request):
+    tokens = list(request.prompt)
+    while len(tokens) < len(request.prompt) + request.max_tokens:
+        tokens.append(prefix_hashes(tokens, request.cache_salt)[-1] % VOCABULARY)
+        if tokens[-1] in request.stop_token_ids:
+            break
+    return tokens[len(request.prompt) :]
+
+
+class SimulatedWorker:
+    def __init__(self, id, role, limits):
+        self.id, self.limits = id, limits
+        self.policy = WorkerPolicy(role, limits, COST)
+        self.memory = [[None] * BLOCK_SIZE for _ in range(limits.pool.kv_blocks)]
+        self.inbox, self.outbox = deque(), deque()
+        self.transfers = defaultdict(deque)  # By link.
+        self.plan, self.awake, self.ran_out_of_memory = None, False, False
+        self.admitted = {}
+        admit = self.policy.scheduler.admit
+
+        def record_admission(sequence, *args, **kwargs):
+            self.admitted[sequence.id] = sequence
+            return admit(sequence, *args, **kwargs)
+
+        self.policy.scheduler.admit = record_admission
+
+    def handle(self, message, now):
+        self.policy.handle(message, now)
+        self.awake = True
+        self.flush()
+
+    def flush(self):
+        for item in self.policy.drain():
+            (self.transfers[item.link_id] if isinstance(item, Transfer) else self.outbox).append(item)
+        self.check_blocks_are_conserved()
+
+    def start_step(self, now):
+        streams = [each for each in self.policy.decode.running if each.remaining_tokens == 1]
+        preemptions = self.policy.decode.preemptions
+        self.plan = self.policy.plan(now)
+        self.awake = bool(self.plan)
+        self.check_plan(streams, self.policy.decode.preemptions - preemptions)
+        self.flush()
+
+    def end_step(self, now, slowdown):
+        samples = []
+        for chunk in self.plan:
+            sequence, end = self.admitted[chunk.request_id], chunk.position + len(chunk.token_ids)
+            assert chunk.token_ids == sequence.tokens[chunk.position : end]
+            hashes = prefix_hashes(sequence.tokens[:end], sequence.request.cache_salt)
+            for position in range(chunk.position, end):
+                self.memory[chunk.blocks[position // BLOCK_SIZE]][position % BLOCK_SIZE] = hashes[position]
+            for position in range(max(0, chunk.position + 1 - (self.limits.pool.sliding_window or end)), end):
+                held = self.memory[chunk.blocks[position // BLOCK_SIZE]][position % BLOCK_SIZE]
+                assert held == hashes[position], "attention read KV that is not this sequence's"
+            if chunk.sampling:
+                samples.append(Sample(hashes[-1] % VOCABULARY))
+        seconds = COST.shape_s([(chunk.position, len(chunk.token_ids)) for chunk in self.plan])
+        self.policy.commit(samples, slowdown * seconds, now)
+        self.plan = None
+        self.flush()
+
+    def run_out_of_memory(self):
+        self.policy.out_of_memory()
+        self.plan, self.ran_out_of_memory = None, True
+        self.flush()
+
+    def check_plan(self, streams, preempted):
+        step, pool, prefill = self.limits.step, self.limits.pool, self.limits.prefill
+        sizes = {chunk.request_id: len(chunk.token_ids) for chunk in self.plan}
+        assert len(sizes) == len(self.plan) and all(sizes.values())
+        assert sum(sizes.values()) <= step.max_num_batched_tokens
+        assert sum(size for size in sizes.values() if size > 1) <= step.max_batch_prefill_tokens
+        assert sum(stream.id not in sizes for stream in streams) <= preempted, "a stream was stalled"
+        assert not (preempted and pool.kv_admission == "reserve")
+        partial = [each for each in self.policy.prefill.running if each.remaining_tokens]
+        assert len(partial) <= prefill.max_num_partial_prefills
+        assert sum(each in self.policy.prefill._long.running for each in partial) <= prefill.max_long_partial_prefills
+        assert step.chunking or self.ran_out_of_memory or not partial
+        assert self.policy.scheduler.seated <= pool.max_num_seqs
+
+    def check_blocks_are_conserved(self):
+        scheduler, window = self.policy.scheduler, self.limits.pool.sliding_window
+        holding = [each for each in self.admitted.values() if each.seated or each.pins]
+        users = Counter(block for each in holding for block in each.blocks[each.first_block :])
+        assert users == {block: count for block, count in enumerate(scheduler.pool._users) if count}
+        assert scheduler.pool.in_use == len(users) and scheduler.seated == len(holding)
+        in_transfer = {block for queue in self.transfers.values() for each in queue for block in each.blocks or ()}
+        assert in_transfer <= set(users), "a block was freed under a transfer"
+        for each in holding if window else ():
+            bound = BLOCK_SIZE + 2 * max(window, self.limits.step.max_batch_prefill_tokens)
+            assert (len(each.blocks) - each.first_block) * BLOCK_SIZE <= bound
+
+
+class Simulation:
+    def __init__(self, rng, roles, limits):
+        self.rng, self.now, self.router = rng, 0.0, Router()
+        self.workers = {f"{role}-{n}": SimulatedWorker(f"{role}-{n}", role, limits) for n, role in enumerate(roles)}
+        self.ends, self.broken = defaultdict(dict), set()  # By link.
+        self.requests, self.outputs, self.finished, self.cancelled = {}, defaultdict(list), set(), set()
+        for worker in self.workers.values():
+            self.router.add_worker(worker.id, worker.policy.role, Ready(0, 0, "", 0, ""))
+        self.settle()
+
+    def submit(self, request):
+        self.requests[self.router.submit(request)] = request
+
+    def cancel_one(self):
+        if live := sorted(self.requests.keys() - self.finished):
+            self.cancelled.add(handle := self.rng.choice(live))
+            self.router.cancel(handle)
+
+    def pass_time(self, seconds):
+        self.now += seconds
+        self.router.links.reconnect(self.now)
+        for worker in self.workers.values():
+            worker.awake |= (worker.policy.next_deadline_s or float("inf")) <= self.now
+
+    def break_link(self):
+        if whole := sorted(self.ends.keys() - self.broken):
+            self.broken.add(link := self.rng.choice(whole))
+            self.rng.choice(list(self.ends[link].values())).outbox.append(LinkDown(link, "cut"))
+
+    def kill_worker(self):
+        if len(self.workers) > 1:
+            worker = self.workers.pop(self.rng.choice(sorted(self.workers)))
+            self.broken |= {link for link, ends in self.ends.items() if worker in ends.values()}
+            self.router.remove_worker(worker.id)
+
+    def exhaust_memory(self):
+        if stepping := [worker for worker in self.workers.values() if worker.plan]:
+            self.rng.choice(stepping).run_out_of_memory()
+
+    def settle(self):
+        for _ in range(200_000):
+            if not self.advance():
+                return
+        raise AssertionError("the cluster never comes to rest")
+
+    def advance(self):
+        """Lets one thing happen, of all that could. False if nothing could."""
+        self._carry_out()
+        actions = []
+        for worker in self.workers.values():
+            actions += [(self._command, worker)] * bool(worker.inbox)
+            actions += [(self._event, worker)] * bool(worker.outbox)
+            if worker.plan:
+                actions.append((worker.end_step, self.now, self.rng.uniform(0.5, 2)))
+            elif worker.awake:
+                actions.append((worker.start_step, self.now))
+            for link, queue in worker.transfers.items():
+                if queue and link in self.broken:
+                    actions.append((self._fail_transfer, worker, queue))
+                elif queue and self.ends[link][True] is worker and self.ends[link][False].transfers.get(link):
+                    actions.append((self._transfer, link))
+        if actions:
+            action, *arguments = self.rng.choice(actions)
+            action(*arguments)
+        self._carry_out()
+        return bool(actions)
+
+    def _command(self, worker):
+        match command := worker.inbox.popleft():
+            case Connect(link, sending):
+                self.ends[link][sending] = worker
+                worker.outbox.append(LinkUp(link))
+            case Disconnect(link):
+                self.broken.add(link)
+            case _:
+                worker.handle(command, self.now)
+
+    def _event(self, worker):
+        self.router.handle(worker.id, worker.outbox.popleft(), self.now)
+
+    def _transfer(self, link):
+        sender, receiver = self.ends[link][True], self.ends[link][False]
+        sent, received = sender.transfers[link].popleft(), receiver.transfers[link].popleft()
+        assert (sent.request_id, sent.block_count) == (received.request_id, received.block_count)
+        if received.blocks is not None:
+            for source, target in zip(sent.blocks, received.blocks, strict=True):
+                receiver.memory[target] = list(sender.memory[source])
+        for worker in (sender, receiver):
+            worker.handle(TransferEnded(sent.request_id, sent.block_count), self.now)
+
+    def _fail_transfer(self, worker, queue):
+        transfer = queue.popleft()
+        if worker.policy.role == "decode":
+            for block in transfer.blocks or ():
+                worker.memory[block] = ["half-written"] * BLOCK_SIZE
+        worker.handle(TransferEnded(transfer.request_id, None), self.now)
+
+    def _carry_out(self):
+        for effect in self.router.drain():
+            match effect:
+                case Send(worker_id, command):
+                    self.workers[worker_id].inbox.append(command) if worker_id in self.workers else None
+                case Deliver(handle, token):
+                    assert handle not in self.finished | self.cancelled, "a token came after the end"
+                    self.outputs[handle].append(token.sample.token_id)
+                    if token.finish_reason:
+                        self.finished.add(handle)
+
+    def check_end(self):
+        assert self.finished | self.cancelled == set(self.requests), "a request never ended"
+        for handle, request in self.requests.items():
+            output, expected = self.outputs[handle], expected_output(request)
+            assert output == (expected if handle in self.finished else expected[: len(output)])
+        for worker in self.workers.values():
+            member = self.router.members[worker.id]
+            status = member.status
+            assert (status.running, status.waiting, status.kv_blocks_in_use, member.load_tokens) == (0, 0, 0, 0)

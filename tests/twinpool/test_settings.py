@@ -1,0 +1,126 @@
+import socket
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+from cluster.layout import Wishes
+from cluster.worker_config import Knobs
+from engine.errors import SetupError
+from twinpool import cli, server
+from twinpool.settings import Settings
+from twinpool.settings_reference import markdown
+
+
+@pytest.fixture
+def parse(monkeypatch, tmp_path):
+    def parse(line="", file=None):
+        parsed, arguments = [], line.split()
+        monkeypatch.setattr(server, "run", parsed.append)
+        if file is not None:
+            (tmp_path / "c.yaml").write_bytes(file.encode() if isinstance(file, str) else file)
+            arguments += ["--config", str(tmp_path / "c.yaml")]
+        cli.serve.main(arguments, standalone_mode=False)
+        return parsed[0]
+
+    return parse
+
+
+def test_flags_win_over_the_file_under_any_spelling(parse):
+    settings = parse("m --context-length 100 --no-enable-prefix-caching", "model: x\nmax-model-len: 50\nport: 9")
+    assert settings == Settings(model="m", max_model_len=100, port=9, enable_prefix_caching=False)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("--chunked-prefill-size -1", {"max_batch_prefill_tokens": -1}),
+        ("--max-total-tokens 64 --max-model-len 64", {"max_model_len": 64}),
+        ("--max-running-requests 3 --dtype half", {"max_num_seqs": 3, "dtype": "float16"}),
+        ("--model-id m --max-input-length 9", {"model": "m", "max_input_tokens": 9}),
+    ],
+)
+def test_other_servers_spellings(parse, line, expected):
+    assert parse(line) == Settings(**expected)
+
+
+CLEAN = "mode: disaggregated\nmax-num-seqs: 1000\nitl-slo-ms: 12.5\nenable-prefix-caching: false\n"
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        CLEAN,
+        CLEAN.replace("\n", "  \r\n\r\n").encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.upper(),
+        "---\n# A title\n" + CLEAN.replace("-", "_") + "port:\n",
+        CLEAN.replace("1000", "'1_000'").replace("false", "no"),
+        CLEAN.replace("max-", "--max-").replace(": ", ":\t"),
+        '{"mode": "disaggregated", "max_num_seqs": 1000.0, "itl_slo_ms": 1.25e1, "enable_prefix_caching": false}',
+    ],
+)
+def test_a_file_as_people_save_it_reads_the_same(parse, file):
+    assert parse(file=file) == Settings(mode="disaggregated", max_num_seqs=1000, itl_slo_ms=12.5, enable_prefix_caching=False)
+
+
+@pytest.mark.parametrize("file", ["", "# nothing\n", "---\n"])
+def test_an_empty_file_sets_nothing(parse, file):
+    assert parse(file=file) == Settings()
+
+
+@pytest.mark.parametrize(
+    ("line", "file", "cause"),
+    [
+        ("", "port: 1\nmax-num-seq: 3", r"'max-num-seq' \(.*line 2\) is not a setting; did you mean max-num-seqs"),
+        ("", "zzz:", "'zzz'.* is not a setting"),
+        ("", "port: 1\nport: 2", "line 1.* and .*line 2.* are the same setting"),
+        ("", "server:\n  port: 1", "single value"),
+        ("", "port = 1", "setting: value"),
+        ("", "port: [1\nhost: x", "not valid YAML at line 2"),
+        ("", "model: é".encode("latin-1"), "not YAML in UTF-8"),
+        ("", "itl-slo-ms: 1,5", "line 1.* cannot be '1,5'"),
+        ("--config /nowhere", None, "cannot read /nowhere"),
+        ("--max-total-tokens 5 --context-length 6", None, "--max-total-tokens and --context-length are the same"),
+        ("a --model b", None, "--model and MODEL"),
+        ("--port 70000", None, "--port cannot be '70000'"),
+        ("--mode split", None, "'auto', 'colocated' or 'disaggregated'"),
+        ("--itl-slo-ms nan", None, "finite"),
+        ("--chunked-prefill-size 0", None, "--chunked-prefill-size cannot be '0'.*-1"),
+        ("--max-num-batched-tokens 8 --max-num-seqs 9", None, "--max-num-seqs 9 is too large for --max-num-batched-tokens 8"),
+        ("--max-input-tokens 8 --max-model-len 8", None, "room for one more token"),
+        ("--max-long-partial-prefills 3 --max-num-partial-prefills 2", None, "count among all"),
+        ("--mode disaggregated --workers 1", None, "a worker in each pool"),
+        ("--mode colocated --decode-workers 2", None, "no pools"),
+        ("--workers 5 --prefill-workers 2 --decode-workers 2", None, "--workers 5 is not"),
+    ],
+)
+def test_a_mistake_is_named(parse, line, file, cause):
+    with pytest.raises(SetupError, match=cause):
+        parse(line, file)
+
+
+def test_the_command_ends_with_one_line(tiny_folder, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for arguments, cause in [
+            (["--port", taken.getsockname()[1]], "Address already in use"),
+            (["--no-such-flag"], "--no-such-flag"),
+            (["--workers", "0"], "--workers cannot be '0'"),
+            (["--port", 0, tmp_path / "missing"], "neither a folder nor a model"),
+            (["--port", 0, tiny_folder, "--max-model-len", 513], "context of 512 tokens"),
+        ]:
+            command = [sys.executable, "-m", "twinpool", "serve", *map(str, arguments)]
+            done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+            (line,) = done.stderr.splitlines()
+            assert done.returncode in (1, 2) and line.startswith("twinpool: ") and cause in line
+
+
+def test_every_setting_reaches_a_component():
+    used = {each.name for part in (Knobs, Wishes) for each in fields(part)}
+    assert set(Settings.model_fields) - used == {"model", "host", "port", "launcher", "max_concurrent_requests"}
+
+
+def test_the_reference_page_is_current():
+    assert (Path(__file__).parents[2] / "docs/settings.md").read_text() == markdown(), "run `make docs`"
