@@ -70,7 +70,8 @@ def plan_layout(wishes: Wishes, nodes: list[Node], fill: bool) -> Layout:
     count = wishes.count or max(len(places) if fill else 1, 2 if wishes.mode == "disaggregated" else 1)
     if on_gpus and count > len(places):
         raise SetupError(
-            f"{count} workers need {count} GPUs, and {len(places)} can be seen; ask for fewer, or pass --device cpu"
+            f"{count} workers need {count} GPUs, and {len(places)} can be seen; ask for fewer, "
+            "or pass --device cpu"
         )
     hosts = [places[index % len(places)] for index in range(count)]
     mode, reason = _choose_mode(wishes, len(set(hosts)))

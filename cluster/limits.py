@@ -11,7 +11,7 @@ from engine.models.spec import ModelSpec
 from engine.scheduling.blocks import BLOCK_SIZE, blocks_for
 from engine.scheduling.budget import StepLimits
 from engine.scheduling.cost import CostModel
-from engine.scheduling.scheduler import PoolLimits, window_blocks
+from engine.scheduling.scheduler import Admission, PoolLimits, window_blocks
 from prefill_worker.role import PrefillLimits
 
 CHUNKING_OFF = -1
@@ -56,7 +56,8 @@ class Derivation:
             if (knobs.max_num_batched_tokens or ceiling) < ceiling:
                 raise SetupError(
                     f"with chunking off a step must hold a whole prompt, {ceiling} tokens, but "
-                    f"--max-num-batched-tokens is {knobs.max_num_batched_tokens}; raise it or lower --max-input-tokens"
+                    f"--max-num-batched-tokens is {knobs.max_num_batched_tokens}; raise it or "
+                    "lower --max-input-tokens"
                 )
         elif ceiling == knobs.max_batch_prefill_tokens:
             origin = "given"
@@ -94,7 +95,7 @@ class Derivation:
         if blocks < self._request_blocks(step):
             self._shrink_context(blocks * BLOCK_SIZE)
         self._set("max_input_tokens", self.max_model_len - 1, "--max-model-len - 1")
-        admission = self._set("kv_admission", "optimistic")
+        admission: Admission = self._set("kv_admission", "optimistic")
         if window and admission == "reserve":
             # A block that slides out of the window is reused for new tokens, unless it is shared.
             if knobs.enable_prefix_caching:

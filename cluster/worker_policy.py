@@ -93,6 +93,7 @@ class WorkerPolicy:
         """Undoes the step and makes the next one smaller. False if there is no smaller step."""
         budget, sequences = self.scheduler.budget, len(self.scheduler.plan())
         self.scheduler.roll_back()
+        self.prefill.requeue_unread()
         self._good_steps = 0
         if not budget.is_minimal:
             budget.prefill_ceiling = max(MIN_CHUNK_TOKENS, budget.prefill_tokens // 2)

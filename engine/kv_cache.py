@@ -17,6 +17,7 @@ class KVCache:
     """Keys are stored transposed, so that one vector load gives a component of a whole block."""
 
     def __init__(self, spec: ModelSpec, blocks: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.spec = spec
         shape = (2, spec.layers, blocks, spec.kv_heads, BLOCK_SIZE * spec.head_dim)
         if device.type == "cpu":
             memory = torch.from_numpy(host.allocate(math.prod(shape) * dtype.itemsize))

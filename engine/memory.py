@@ -34,7 +34,8 @@ class MemoryBudget:
         if pool > self.room:
             spent = ", ".join(f"{name} {size / MIB:,.0f}" for name, size in self._uses.items())
             raise SetupError(
-                f"{purpose} needs {pool / MIB:,.1f} MiB of KV cache, but {max(0, self.room) / MIB:,.1f} MiB is "
+                f"{purpose} needs {pool / MIB:,.1f} MiB of KV cache, but "
+                f"{max(0, self.room) / MIB:,.1f} MiB is "
                 f"left of the {self.allowed / MIB:,.0f} allowed ({spent}); {remedy}"
             )
 

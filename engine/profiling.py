@@ -31,7 +31,9 @@ _COSTLIEST_SAMPLING = SamplingParams(temperature=1.0, top_p=0.9, logprobs=20)
 
 def warm_up(model: Llama, dtype: torch.dtype) -> None:
     """Compiles the kernels, or loads them from the cache."""
-    _scratch_runner(_one_layer(model), dtype).run(_plan([(0, 2)], SamplingParams()))
+    runner = _scratch_runner(_one_layer(model), dtype)
+    for _ in range(2):  # The first step of a size is recorded, and the second replayed.
+        runner.run(_plan([(0, 1)], SamplingParams()))
 
 
 def step_costs(model: Llama, dtype: torch.dtype, largest_chunk: int, machine: str) -> tuple[CostModel, bool]:

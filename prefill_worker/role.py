@@ -85,6 +85,12 @@ class PrefillRole:
         self._restart(last)
         return True
 
+    def requeue_unread(self) -> None:
+        """After a step is rolled back, the prompts that it admitted wait again."""
+        for sequence in self.running:
+            if sequence.computed_tokens == sequence.cached_tokens:
+                self._restart(sequence)
+
     def schedule(self, admitting: bool) -> None:
         """Adds chunks to the step, after its decodes."""
         self._admitting = admitting

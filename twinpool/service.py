@@ -61,7 +61,8 @@ class Service:
     async def encode(self, text: str, param: str, add_special_tokens: bool = True) -> list[int]:
         if len(text) > self.max_input_tokens * self.tokenizer.longest_token_chars:
             raise _too_long(
-                f"The prompt has {len(text)} characters, more than fit in the limit of {self.max_input_tokens} tokens.",
+                f"The prompt has {len(text)} characters, more than fit in the limit of "
+                f"{self.max_input_tokens} tokens.",
                 param,
             )
         if len(text) <= _INLINE_CHARS:
@@ -89,7 +90,8 @@ class Service:
         max_tokens = options.max_tokens or min(room, options.default_max_tokens or room)
         if max_tokens > room:
             raise _too_long(
-                f"The prompt's {len(prompt)} tokens and max_tokens {max_tokens} make {len(prompt) + max_tokens}, "
+                f"The prompt's {len(prompt)} tokens and max_tokens {max_tokens} make "
+                f"{len(prompt) + max_tokens}, "
                 f"and the maximum context length is {limit}.",
                 "max_tokens",
             )

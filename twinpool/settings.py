@@ -172,7 +172,8 @@ class Settings(BaseModel):
             and self.workers != self.prefill_workers + self.decode_workers
         ):
             raise ValueError(
-                f"--workers {self.workers} is not --prefill-workers {self.prefill_workers} + --decode-workers {self.decode_workers}"
+                f"--workers {self.workers} is not --prefill-workers {self.prefill_workers} + "
+                f"--decode-workers {self.decode_workers}"
             )
         if self.mode == "disaggregated" and self.workers == 1:
             raise ValueError("--mode disaggregated needs a worker in each pool, but --workers is 1")

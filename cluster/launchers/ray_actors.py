@@ -34,7 +34,8 @@ class RayLauncher:
             options = {"include_dashboard": False, "object_store_memory": _EMBEDDED_OBJECT_STORE_BYTES}
         elif "://" in address:
             raise SetupError(
-                f"RAY_ADDRESS is {address}, but the front end must run inside the cluster: use `ray job submit`, "
+                f"RAY_ADDRESS is {address}, but the front end must run inside the cluster: use "
+                "`ray job submit`, "
                 "or on one of its nodes set RAY_ADDRESS to `auto` or to the head's host:port"
             )
         import ray  # It reads the environment when imported.

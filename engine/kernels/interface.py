@@ -5,6 +5,7 @@ projection, and the activation or residual sum after it, belong to the projectio
 implementation is free to fuse them.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -32,7 +33,7 @@ class AttentionLayer:
 
 class Projection(Protocol):
     def __call__(self, x: torch.Tensor, add_to: torch.Tensor | None = None) -> torch.Tensor:
-        """[tokens, inputs] -> [tokens, outputs]. With `add_to`, adds into it and returns it."""
+        """[tokens, inputs] -> [tokens, outputs]. Unless gated, it can add that into `add_to`."""
 
 
 class Attention(Protocol):
@@ -42,6 +43,11 @@ class Attention(Protocol):
         [tokens, (heads + 2 * kv_heads) * head_dim] -> [tokens, heads * head_dim]. May overwrite
         `qkv`.
         """
+
+
+# Adds its work to the hidden state. It uses nothing but projections and the attention it is given,
+# so an implementation may record their calls once and replay them.
+Layer = Callable[[torch.Tensor, Attention], None]
 
 
 class Kernels(Protocol):
@@ -63,5 +69,10 @@ class Kernels(Protocol):
         A gated weight is the gate's rows and then the up rows, and gives `silu(gate) * up`.
         """
 
-    def attention(self, batch: Batch, rope: torch.Tensor, cache: KVCache) -> Attention:
-        """Prepares one step's attention. `rope` is [tokens, head_dim]: cosines, then sines."""
+    def run_layers(
+        self, layers: Sequence[Layer], hidden: torch.Tensor, batch: Batch, rope: torch.Tensor, cache: KVCache
+    ) -> None:
+        """Passes `hidden`, [tokens, hidden_size], through the layers in place.
+
+        `rope` is [tokens, head_dim]: cosines, then sines.
+        """

@@ -1,19 +1,20 @@
 """Plain torch on any device. Every other implementation is tested against this one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch.nn import functional
 
 from engine.batch import Batch
-from engine.kernels.interface import Attention, AttentionLayer, Norm, Projection
+from engine.kernels.interface import AttentionLayer, Layer, Norm, Projection
 from engine.kv_cache import KVCache
 from engine.scheduling.blocks import BLOCK_SIZE
 
 _QUERY_TOKENS = 256  # Queries attend this many at a time, which bounds the score matrix.
 
 
-@dataclass(frozen=True)
+@dataclass
 class ReferenceKernels:
     device: torch.device
     activation_dtype: torch.dtype
@@ -41,7 +42,9 @@ class ReferenceKernels:
 
         return project
 
-    def attention(self, batch: Batch, rope: torch.Tensor, cache: KVCache) -> Attention:
+    def run_layers(
+        self, layers: Sequence[Layer], hidden: torch.Tensor, batch: Batch, rope: torch.Tensor, cache: KVCache
+    ) -> None:
         cos, sin = rope.to(self.activation_dtype)[:, None].chunk(2, dim=-1)
         blocks, within = batch.slots // BLOCK_SIZE, batch.slots % BLOCK_SIZE
 
@@ -64,7 +67,8 @@ class ReferenceKernels:
                 row += tokens
             return torch.cat(outputs)
 
-        return attend
+        for layer in layers:
+            layer(hidden, attend)
 
 
 def _normalize(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:

@@ -64,8 +64,6 @@ class Llama:
         """Logits for the batch's sampled rows: [rows, vocab_size]."""
         angles = batch.positions[:, None] * self.frequencies
         rope = torch.cat((angles.cos(), angles.sin()), dim=1) * self.spec.rope_amplitude
-        attend = self.kernels.attention(batch, rope, cache)
         hidden = self.embeddings.index_select(0, batch.token_ids).to(self.kernels.activation_dtype)
-        for layer in self.layers:
-            layer(hidden, attend)
+        self.kernels.run_layers(self.layers, hidden, batch, rope, cache)
         return self.head(hidden.index_select(0, batch.sampled_rows))

@@ -5,7 +5,10 @@ from engine.errors import SetupError
 
 
 def nodes(*gpus, cores=8):
-    return [Node(f"n{index}", f"127.0.0.{index + 1}", cores, count, index == 0) for index, count in enumerate(gpus)]
+    return [
+        Node(f"n{index}", f"127.0.0.{index + 1}", cores, count, index == 0)
+        for index, count in enumerate(gpus)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -18,7 +21,12 @@ def nodes(*gpus, cores=8):
         (Wishes(workers=2), nodes(1, 2), True, "colocated-0@n1 colocated-1@n1"),
         (Wishes("colocated"), nodes(1, 1), True, "colocated-0@n0 colocated-1@n1"),
         (Wishes("disaggregated"), nodes(0), False, "prefill-0@n0 decode-0@n0"),
-        (Wishes("disaggregated", workers=3, decode_workers=1), nodes(0), False, "prefill-0@n0 prefill-1@n0 decode-0@n0"),
+        (
+            Wishes("disaggregated", workers=3, decode_workers=1),
+            nodes(0),
+            False,
+            "prefill-0@n0 prefill-1@n0 decode-0@n0",
+        ),
         (Wishes("disaggregated", decode_workers=2), nodes(0), False, "prefill-0@n0 decode-0@n0 decode-1@n0"),
         (Wishes(prefill_workers=1, decode_workers=1), nodes(0), False, "colocated-0@n0 colocated-1@n0"),
         (Wishes(prefill_workers=1, decode_workers=1), nodes(0, 0), True, "prefill-0@n0 decode-0@n1"),

@@ -21,13 +21,21 @@ def derive(gpu_gib=None, role="colocated", memory_gib=None, spec=SPEC, cost=None
     derivation = Derivation(Knobs(**knobs), spec, role, gpu_gib and gpu_gib * GIB)
     step = derivation.step_limits(cost or (GPU_COST if gpu_gib else COST))
     total, activations = int((memory_gib or gpu_gib or 16) * GIB), step.max_batch_prefill_tokens << 17
-    memory = MemoryBudget(total, 2 * GIB, GIB, activations, 0, derivation.utilization(), knobs.get("mem_fraction_static"))
+    memory = MemoryBudget(
+        total, 2 * GIB, GIB, activations, 0, derivation.utilization(), knobs.get("mem_fraction_static")
+    )
     return derivation.worker_limits(step, memory, BLOCK), derivation
 
 
 @pytest.mark.parametrize(
     ("gib", "role", "ceiling"),
-    [(16, "prefill", 2048), (48, "prefill", 4096), (80, "prefill", 8192), (80, "colocated", 2048), (None, "prefill", 384)],
+    [
+        (16, "prefill", 2048),
+        (48, "prefill", 4096),
+        (80, "prefill", 8192),
+        (80, "colocated", 2048),
+        (None, "prefill", 384),
+    ],
 )
 def test_the_prefill_ceiling_follows_the_device(gib, role, ceiling):
     limits, _ = derive(gib, role)
@@ -38,7 +46,10 @@ def test_the_prefill_ceiling_follows_the_device(gib, role, ceiling):
 def test_a_given_token_budget_is_used_whole_and_bounds_the_sequences():
     assert derive(80, max_num_batched_tokens=16384)[0].step.max_batch_prefill_tokens == 16384
     assert derive(80, max_num_batched_tokens=32)[0].pool.max_num_seqs == 32
-    assert derive(80, max_num_batched_tokens=512, max_batch_prefill_tokens=9000)[0].step.max_batch_prefill_tokens == 512
+    assert (
+        derive(80, max_num_batched_tokens=512, max_batch_prefill_tokens=9000)[0].step.max_batch_prefill_tokens
+        == 512
+    )
 
 
 def test_chunking_off_holds_the_longest_prompt_and_a_margin():
@@ -73,7 +84,9 @@ def test_a_cpu_pool_is_modest_unless_asked_for_more():
 def test_an_unset_length_shrinks_to_the_pool_unless_a_window_makes_it_fit():
     assert derive(max_batch_total_tokens=1000)[1].max_model_len == 1008
     assert derive(max_batch_total_tokens=1008, max_model_len=1008)[1].max_model_len == 1008
-    assert derive(max_batch_total_tokens=1000, spec=replace(SPEC, layer_windows=(100,)))[1].max_model_len == 8192
+    assert (
+        derive(max_batch_total_tokens=1000, spec=replace(SPEC, layer_windows=(100,)))[1].max_model_len == 8192
+    )
 
 
 def test_a_reserved_window_does_not_share_blocks():
@@ -83,7 +96,10 @@ def test_a_reserved_window_does_not_share_blocks():
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ({"max_batch_total_tokens": 1008, "max_model_len": 1009}, "--max-model-len 1009 does not fit in a KV pool of 1008"),
+        (
+            {"max_batch_total_tokens": 1008, "max_model_len": 1009},
+            "--max-model-len 1009 does not fit in a KV pool of 1008",
+        ),
         ({"max_batch_total_tokens": 1008, "max_input_tokens": 1008}, "--max-input-tokens 1008 does not fit"),
         ({"max_batch_total_tokens": 10**6}, r"needs 62,500.0 MiB .*weights 2,048"),
         ({"memory_gib": 3}, "smallest pool needs"),
@@ -98,6 +114,8 @@ def test_what_does_not_fit_is_refused_with_its_numbers(arguments, cause):
 def test_every_limit_is_logged_with_its_origin():
     text = "\n".join(derive(80, max_num_seqs=7, mem_fraction_static=0.8)[1].lines())
     for name in {each.name for each in fields(Knobs)} - {"dtype", "cpu_threads"}:
-        assert re.search(rf"^--{name.replace('_', '-')} +\S+  (given|default|derived: .+|measured: .+)$", text, re.M)
+        assert re.search(
+            rf"^--{name.replace('_', '-')} +\S+  (given|default|derived: .+|measured: .+)$", text, re.M
+        )
     assert re.search("--max-num-seqs +7  given", text)
     assert re.search("--long-prefill-token-threshold +327  derived", text)

@@ -30,7 +30,13 @@ def place(router, length, max_tokens=5):
 
 def test_a_burst_is_spread_by_tokens():
     router = router_of("c0", "c1")
-    assert [[*place(router, length)] for length in (100, 10, 10, 90, 10)] == [["c0"], ["c1"], ["c1"], ["c1"], ["c0"]]
+    assert [[*place(router, length)] for length in (100, 10, 10, 90, 10)] == [
+        ["c0"],
+        ["c1"],
+        ["c1"],
+        ["c1"],
+        ["c0"],
+    ]
 
 
 def test_each_pool_is_balanced_and_prefill_load_ends_with_the_transfer():

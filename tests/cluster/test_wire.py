@@ -41,7 +41,9 @@ def test_the_gateway_hears_only_its_own_workers(token, schema, code):
     heard = []
 
     async def join():
-        gateway = Gateway("127.0.0.1", lambda worker_id, events: heard.append(worker_id), lambda worker_id: None)
+        gateway = Gateway(
+            "127.0.0.1", lambda worker_id, events: heard.append(worker_id), lambda worker_id: None
+        )
         await gateway.start()
         async with grpc.aio.insecure_channel(gateway.address) as channel:
             method = channel.stream_stream(f"/{wire.SERVICE}/{wire.METHOD}", wire.EVENTS.encode)

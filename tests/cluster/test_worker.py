@@ -38,7 +38,9 @@ def start(tiny_runner):
     def start(too_big=lambda batch: False, role="colocated", **chosen):
         model, events = ShortOfMemory(tiny_runner.model, too_big), SimpleQueue()
         policy = WorkerPolicy(role, limits(kv_blocks=128, **chosen), COST)
-        worker = Worker(policy, Runner(model, tiny_runner.cache), "127.0.0.1", lambda sent: [*map(events.put, sent)])
+        worker = Worker(
+            policy, Runner(model, tiny_runner.cache), "127.0.0.1", lambda sent: [*map(events.put, sent)]
+        )
         workers.append((worker, threading.Thread(target=worker.run)))
         workers[-1][1].start()
         return worker, model, iter(lambda: events.get(timeout=60), None)
@@ -53,7 +55,10 @@ def start(tiny_runner):
     ("too_big", "advice"),
     [
         (lambda batch: len(batch.token_ids) > 40, "--max-batch-prefill-tokens"),
-        (lambda batch: sum(position > 60 and size == 1 for position, size in batch.chunks) > 2, "--max-num-seqs"),
+        (
+            lambda batch: sum(position > 60 and size == 1 for position, size in batch.chunks) > 2,
+            "--max-num-seqs",
+        ),
     ],
     ids=["prefill", "decode"],
 )

@@ -62,20 +62,24 @@ def test_greedy_tokens_and_logprobs_are_transformers(server, smol_oracle, smol_t
 @pytest.mark.ray
 def test_two_workers_in_each_pool(smol_folder, smol_oracle, smol_tokenizer):
     """A decode worker never reads a prompt, so its tokens are right only if the KV crossed."""
-    with Server(SMOL, *LIMITS, "--mode", "disaggregated", "--prefill-workers", 2, "--decode-workers", 2) as server:
+    with Server(
+        SMOL, *LIMITS, "--mode", "disaggregated", "--prefill-workers", 2, "--decode-workers", 2
+    ) as server:
         assert [each["role"] for each in server.workers()] == ["prefill", "prefill", "decode", "decode"]
         processes = [psutil.Process(each["pid"]) for each in server.workers()]
         assert all(each.name().startswith("ray::") for each in processes)
         size = check_parity(server, smol_oracle, smol_tokenizer)
         assert server.cluster()["kv_transfers"] == {"completed": 8, "failed": 0, "bytes": size}
         server.wait_until_clean()
-        server.process.kill()
-        server.wait_until_gone()
+        server.process.terminate()
+        assert server.wait_until_gone() == 0
 
 
 def test_chat(server):
     before = server.cluster()["kv_transfers"]["completed"]
-    reply = server.client.chat.completions.create(model=SMOL, messages=QUESTION, temperature=0, logprobs=True, top_logprobs=2)
+    reply = server.client.chat.completions.create(
+        model=SMOL, messages=QUESTION, temperature=0, logprobs=True, top_logprobs=2
+    )
     (choice,) = reply.choices
     assert (choice.message.role, choice.message.content) == ("assistant", "The capital of France is Paris.")
     assert (reply.object, choice.finish_reason) == ("chat.completion", "stop")
@@ -92,13 +96,17 @@ def test_streamed_chat(server, include_usage):
     chunks = list(
         server.client.chat.completions.create(
             model=SMOL, messages=parts, temperature=0, max_completion_tokens=4, stream=True, stop=None,
-            stream_options={"include_usage": include_usage}, extra_body={"repetition_penalty": 1.0, "anything": 1},
+            stream_options={"include_usage": include_usage},
+            extra_body={"repetition_penalty": 1.0, "anything": 1},
         )
     )  # fmt: skip
     assert {(chunk.object, chunk.id) for chunk in chunks} == {("chat.completion.chunk", chunks[0].id)}
     if include_usage:
         assert (last := chunks.pop()).choices == [] and last.usage.completion_tokens == 4
-    assert [(c.choices[0].delta.role, c.choices[0].delta.content, c.choices[0].finish_reason, c.usage) for c in chunks] == [
+    assert [
+        (c.choices[0].delta.role, c.choices[0].delta.content, c.choices[0].finish_reason, c.usage)
+        for c in chunks
+    ] == [
         ("assistant", "The", None, None),
         (None, " capital", None, None),
         (None, " of", None, None),
@@ -132,7 +140,10 @@ def test_the_first_token_ends_the_answer(server, smol_tokenizer):
 def test_stop_strings_cut_inside_tokens_and_near_misses_are_released(server):
     text = server.complete(STORY, 12).choices[0].text
     inside = text[4:14]
-    for stop, expected, reason in [(inside, text[: text.index(inside)], "stop"), (text[-5:] + "§", text, "length")]:
+    for stop, expected, reason in [
+        (inside, text[: text.index(inside)], "stop"),
+        (text[-5:] + "§", text, "length"),
+    ]:
         chunks = [chunk.choices[0] for chunk in server.complete(STORY, 12, stream=True, stop=["§§", stop])]
         assert ("".join(each.text for each in chunks), chunks[-1].finish_reason) == (expected, reason)
 
@@ -140,9 +151,9 @@ def test_stop_strings_cut_inside_tokens_and_near_misses_are_released(server):
 def test_a_stream_that_ends_inside_a_character_equals_the_whole_text(server):
     texts = []
     for count in range(1, 5):
-        texts.append(server.complete("🦩" * 12, count).choices[0].text)
-        assert "".join(c.choices[0].text for c in server.complete("🦩" * 12, count, stream=True)) == texts[-1]
-    assert any(text.endswith("\ufffd") for text in texts) and "🦩" in texts
+        texts.append(server.complete("🎉🎉🎉", count).choices[0].text)
+        assert "".join(c.choices[0].text for c in server.complete("🎉🎉🎉", count, stream=True)) == texts[-1]
+    assert any(text.endswith("\ufffd") for text in texts) and "🎉" in texts
 
 
 SEEDED = {}
@@ -181,18 +192,38 @@ def test_models_health_and_cluster(server):
 def test_every_socket_is_on_loopback(server):
     processes = marked_processes(server.mark)
     assert {each["pid"] for each in server.workers()} < {each.pid for each in processes}
-    hosts = {each.laddr.ip for process in processes for each in process.net_connections() if each.status == "LISTEN"}
+    hosts = {
+        each.laddr.ip
+        for process in processes
+        for each in process.net_connections()
+        if each.status == "LISTEN"
+    }
     assert hosts <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
 
 
 FLOATS, INTEGERS = ["temperature", "top_p"], ["max_tokens", "top_k", "seed", "logprobs", "priority"]
 BAD_COMPLETIONS = [
-    *(({"prompt": prompt}, "prompt") for prompt in ["", [], [[]], None, 5, [1, "a"], [True], [1.5], ["a", "b"]]),
+    *(
+        ({"prompt": prompt}, "prompt")
+        for prompt in ["", [], [[]], None, 5, [1, "a"], [True], [1.5], ["a", "b"]]
+    ),
     *(({"prompt": [1, token_id]}, "prompt") for token_id in (-1, 49152, 2**63)),
     *(({name: value}, name) for name in FLOATS for value in (float("nan"), float("inf"), -1, "1")),
     *(({name: value}, name) for name in INTEGERS for value in (2**64, 0.01)),
-    *(({name: value}, name) for name, value in [("max_tokens", 0), ("max_tokens", -1), ("max_tokens", 1024), ("logprobs", -1)]),
-    *(({name: value}, name) for name, value in [("n", 2), ("echo", True), ("frequency_penalty", 1), ("stop", ["a"] * 65), ("stop", 5)]),
+    *(
+        ({name: value}, name)
+        for name, value in [("max_tokens", 0), ("max_tokens", -1), ("max_tokens", 1024), ("logprobs", -1)]
+    ),
+    *(
+        ({name: value}, name)
+        for name, value in [
+            ("n", 2),
+            ("echo", True),
+            ("frequency_penalty", 1),
+            ("stop", ["a"] * 65),
+            ("stop", 5),
+        ]
+    ),
     ({"prompt": [1] * 1024}, "prompt"),
     ({"prompt": "word " * 2000}, "prompt"),
     ({"prompt": "x" * 10_000_000}, "prompt"),
@@ -212,7 +243,10 @@ BAD_CHATS = [
 def test_bad_requests_get_400_and_leave_a_healthy_stream_alone(server, stream):
     expected = server.tokens(STORY, 40)
     healthy = server.complete(STORY, 40, stream=True)
-    for route, good, cases in [("completions", {"prompt": "x"}, BAD_COMPLETIONS), ("chat/completions", {"messages": QUESTION}, BAD_CHATS)]:
+    for route, good, cases in [
+        ("completions", {"prompt": "x"}, BAD_COMPLETIONS),
+        ("chat/completions", {"messages": QUESTION}, BAD_CHATS),
+    ]:
         for change, param in cases:
             status, reply = server.call(f"/v1/{route}", good | change | {"stream": stream})
             assert (status, reply["error"]["param"]) == (400, param), reply
@@ -225,7 +259,7 @@ def test_other_refusals_have_the_same_shape(server):
         status, reply = server.call("/v1/completions", body)
         assert (status, reply["error"]["type"]) == (400, "invalid_request_error")
     assert [server.call(path)[0] for path in ("/v1/nothing", "/v1/completions")] == [404, 405]
-    with pytest.raises(openai.NotFoundError, match="model_not_found"):
+    with pytest.raises(openai.NotFoundError, match="'other' is not served here"):
         server.client.completions.create(model="other", prompt="x", stream=True)
     with pytest.raises(openai.BadRequestError, match="1024 tokens, and the limit is 1023"):
         server.complete([1] * 1024, 1)
@@ -233,14 +267,24 @@ def test_other_refusals_have_the_same_shape(server):
 
 def test_tiny_values_act_as_their_limit(server):
     greedy = server.tokens(STORY, 5)
-    assert server.tokens(STORY, 5, temperature=1e-40) == server.tokens(STORY, 5, temperature=1, top_p=1e-40) == greedy
+    assert (
+        server.tokens(STORY, 5, temperature=1e-40)
+        == server.tokens(STORY, 5, temperature=1, top_p=1e-40)
+        == greedy
+    )
 
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("prompt_tokens", [5, 900], ids=["decoding", "reading"])
 def test_a_client_that_leaves_cancels_its_request(server, stream, prompt_tokens):
     prompt = [2000 + stream] * prompt_tokens
-    body = {"prompt": prompt, "max_tokens": 1024 - prompt_tokens, "temperature": 0, "ignore_eos": True, "stream": stream}
+    body = {
+        "prompt": prompt,
+        "max_tokens": 1024 - prompt_tokens,
+        "temperature": 0,
+        "ignore_eos": True,
+        "stream": stream,
+    }
     with server.send_raw(body):
         wait_until(lambda: server.workers()[-1]["kv_blocks_in_use"] >= 2)
     most = 0

@@ -27,7 +27,14 @@ def check(server, oracle, prompt, max_tokens):
 
 @pytest.fixture(scope="module")
 def server(tiny_folder):
-    limits = ["--max-batch-total-tokens", POOL_TOKENS, "--chunked-prefill-size", 23, "--max-concurrent-requests", 12]
+    limits = [
+        "--max-batch-total-tokens",
+        POOL_TOKENS,
+        "--chunked-prefill-size",
+        23,
+        "--max-concurrent-requests",
+        12,
+    ]
     with Server(tiny_folder, *POOLS, *limits) as server:
         yield server
 
@@ -37,8 +44,11 @@ def test_lengths_around_the_pool(server, tiny_oracle):
     for length, max_tokens in [(POOL_TOKENS - 1, 1), (POOL_TOKENS - 2, 2), (1, POOL_TOKENS - 1)]:
         check(server, tiny_oracle, text(length, length), max_tokens)
     for length, max_tokens in [(POOL_TOKENS - 1, 2), (POOL_TOKENS, 1), (POOL_TOKENS + 1, 1)]:
-        with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+        with pytest.raises(
+            openai.BadRequestError,
+        ) as refused:
             server.complete(text(0, length), max_tokens)
+        assert refused.value.code == "context_length_exceeded"
     check(server, tiny_oracle, text(0, 5), 5)
 
 
@@ -70,7 +80,9 @@ def test_a_full_cluster_answers_429_before_reading_the_request(server):
     decode = server.workers("decode")[0]["pid"]
     os.kill(decode, signal.SIGSTOP)
     try:
-        held = [server.send_raw({"prompt": text(n, 100), "max_tokens": 5, "ignore_eos": True}) for n in range(12)]
+        held = [
+            server.send_raw({"prompt": text(n, 100), "max_tokens": 5, "ignore_eos": True}) for n in range(12)
+        ]
         # With no grant, prefill holds what its pool takes and reads no more.
         wait_until(lambda: [server.workers()[0][name] for name in ("running", "waiting")] == [2, 10])
         with pytest.raises(openai.RateLimitError) as refused:
@@ -86,7 +98,9 @@ def test_a_full_cluster_answers_429_before_reading_the_request(server):
 def test_a_window_crosses_and_an_expired_hold_costs_only_a_recompute(tmp_path):
     folder = save_tiny(tmp_path, "mistral", sliding_window=40)
     oracle, block_bytes = Oracle(folder), 16 * 2 * 2 * 2 * 16 * 4
-    with Server(folder, *POOLS, "--max-batch-total-tokens", 96, "--chunked-prefill-size", 32, "--handoff-timeout-s", 2) as server:
+    with Server(
+        folder, *POOLS, "--max-batch-total-tokens", 96, "--chunked-prefill-size", 32, "--handoff-timeout-s", 2
+    ) as server:
         check(server, oracle, text(0, 400), 40)
         assert server.cluster()["kv_transfers"] == {"completed": 1, "failed": 0, "bytes": 3 * block_bytes}
         decode = server.workers("decode")[0]["pid"]
@@ -109,7 +123,9 @@ def test_streams_outlive_a_worker_and_the_server_ends_with_its_last(tiny_folder,
         os.kill(decode, signal.SIGKILL)
         choices += [chunk.choices[0] for chunk in stream]
         assert len(choices) == 480
-        tiny_oracle.check_greedy(text(0, 30), [c.token_ids[0] for c in choices], [c.logprobs.token_logprobs[0] for c in choices])
+        tiny_oracle.check_greedy(
+            text(0, 30), [c.token_ids[0] for c in choices], [c.logprobs.token_logprobs[0] for c in choices]
+        )
         wait_until(lambda: [each["state"] for each in server.workers()] == ["ready", "dead"])
         assert server.health() == 200
         os.kill(prefill, signal.SIGSTOP)

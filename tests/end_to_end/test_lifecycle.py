@@ -29,14 +29,19 @@ def test_ending_while_workers_load_leaves_nothing(tiny_folder, launcher, ending)
         assert server.workers()[0]["state"] == "starting"
         assert server.call("/v1/completions", {"prompt": "x"})[0] == 503
         server.press_ctrl_c() if ending == "ctrl-c" else server.process.kill()
-        server.wait_until_gone()
+        # After SIGKILL, two of Ray's own agents try to reach their dead head for a minute.
+        server.wait_until_gone(
+            but=("ray::DashboardAgent", "ray::RuntimeEnvAgent") if ending == "kill" else ()
+        )
         assert "Traceback" not in server.log
 
 
 def test_a_worker_that_cannot_start_ends_the_server_with_its_reason(tiny_folder):
     with Server(tiny_folder, "--max-batch-total-tokens", 64, "--max-model-len", 100, wait=False) as server:
         assert server.wait_until_gone() == 1
-        assert server.log.splitlines()[-1].startswith("twinpool: --max-model-len 100 does not fit in a KV pool of 64")
+        assert server.log.splitlines()[-1].startswith(
+            "twinpool: --max-model-len 100 does not fit in a KV pool of 64"
+        )
         assert "Traceback" not in server.log
 
 
@@ -44,7 +49,11 @@ class RayCluster:
     """A head node with its own token and folders, started as docs/running.md says."""
 
     def __init__(self, folder):
-        self.mark, self.port, self.dashboard = uuid.uuid4().hex, free_port(), f"http://127.0.0.1:{free_port()}"
+        self.mark, self.port, self.dashboard = (
+            uuid.uuid4().hex,
+            free_port(),
+            f"http://127.0.0.1:{free_port()}",
+        )
         self._folder, self._nodes, binaries = folder, [], Path(sys.executable).parent
         self._ray = str(binaries / "ray")
         self._environment = os.environ | {
@@ -55,16 +64,36 @@ class RayCluster:
             "RAY_AUTH_TOKEN": secrets.token_hex(16),
             "RAY_USAGE_STATS_ENABLED": "0",
         }
-        self.add_node("--head", f"--port={self.port}", f"--dashboard-port={self.dashboard.split(':')[-1]}", f"--temp-dir={folder}")
+        self.add_node(
+            "--head",
+            f"--port={self.port}",
+            f"--dashboard-port={self.dashboard.split(':')[-1]}",
+            f"--temp-dir={folder}",
+        )
         wait_until(lambda: self.run("job", "list", f"--address={self.dashboard}", check=False), 120)
 
     def add_node(self, *arguments, address="127.0.0.1"):
         ports = [f"--dashboard-agent-listen-port={free_port()}", f"--node-ip-address={address}"]
-        command = [self._ray, "start", "--block", "--num-cpus=1", "--object-store-memory=80000000", *ports, *arguments]
+        command = [
+            self._ray,
+            "start",
+            "--block",
+            "--num-cpus=1",
+            "--object-store-memory=80000000",
+            *ports,
+            *arguments,
+        ]
         self._nodes.append(subprocess.Popen(command, env=self._environment, stdout=subprocess.DEVNULL))
 
     def run(self, *arguments, cwd=None, check=True):
-        done = subprocess.run([self._ray, *arguments], env=self._environment, cwd=cwd, capture_output=True, text=True, timeout=120)
+        done = subprocess.run(
+            [self._ray, *arguments],
+            env=self._environment,
+            cwd=cwd,
+            capture_output=True,
+            text=True,
+            timeout=120,
+        )
         assert not (check and done.returncode), done.stdout + done.stderr
         return done.stdout if done.returncode == 0 else None
 
@@ -72,7 +101,13 @@ class RayCluster:
         return self.run("job", verb, f"--address={self.dashboard}", *map(str, arguments), cwd=cwd)
 
     def actors_alive(self):
-        listed = self.run("list", "actors", f"--address={self.dashboard}", "--format=json", "--filter=class_name=TwinpoolWorker")
+        listed = self.run(
+            "list",
+            "actors",
+            f"--address={self.dashboard}",
+            "--format=json",
+            "--filter=class_name=TwinpoolWorker",
+        )
         return [actor["state"] for actor in json.loads(listed)].count("ALIVE")
 
     def close(self):
@@ -92,13 +127,17 @@ def ray_cluster():
 
 
 @pytest.mark.ray
-def test_as_a_ray_job_auto_follows_the_nodes_and_stopping_leaves_nothing(ray_cluster, tiny_folder, tiny_oracle, tmp_path):
+def test_as_a_ray_job_auto_follows_the_nodes_and_stopping_leaves_nothing(
+    ray_cluster, tiny_folder, tiny_oracle, tmp_path
+):
     for package in PACKAGES:
         shutil.copytree(ROOT / package, tmp_path / package, ignore=shutil.ignore_patterns("__pycache__"))
     api = Api(free_port())
     for mode, roles in [("colocated", ["colocated"]), ("disaggregated", ["prefill", "decode"])]:
         serve = ["python", "-m", "twinpool", "serve", tiny_folder, "--port", api.port]
-        ray_cluster.job("submit", "--no-wait", f"--submission-id={mode}", "--working-dir", ".", "--", *serve, cwd=tmp_path)
+        ray_cluster.job(
+            "submit", "--no-wait", f"--submission-id={mode}", "--working-dir", ".", "--", *serve, cwd=tmp_path
+        )
         try:
             wait_until(lambda: api.health() == 200, 150)
         finally:
@@ -110,7 +149,11 @@ def test_as_a_ray_job_auto_follows_the_nodes_and_stopping_leaves_nothing(ray_clu
         assert api.cluster()["kv_transfers"]["completed"] == len(roles) - 1
 
         workers = [psutil.Process(each["pid"]) for each in api.workers()]
-        front_end = [each for each in marked_processes(ray_cluster.mark) if "twinpool serve" in " ".join(each.cmdline())]
+        front_end = [
+            each
+            for each in marked_processes(ray_cluster.mark)
+            if "twinpool serve" in " ".join(each.cmdline())
+        ]
         assert front_end
         workers[-1].suspend()  # So that a stream is under way when the job stops.
         stream = api.complete(list(range(50)), 20, stream=True)
@@ -123,4 +166,6 @@ def test_as_a_ray_job_auto_follows_the_nodes_and_stopping_leaves_nothing(ray_clu
         assert api.health() is None
         if mode == "colocated":
             ray_cluster.add_node(f"--address=127.0.0.1:{ray_cluster.port}", address="127.0.0.2")
-            wait_until(lambda: "127.0.0.2" in ray_cluster.run("list", "nodes", f"--address={ray_cluster.dashboard}"))
+            wait_until(
+                lambda: "127.0.0.2" in ray_cluster.run("list", "nodes", f"--address={ray_cluster.dashboard}")
+            )

@@ -45,7 +45,9 @@ def test_projection_matches_the_reference(stored, outputs, form):
 
 
 def test_a_rows_product_does_not_depend_on_the_batch():
-    project = CpuKernels(torch.float32, 2).projection(torch.randn(200, 96).bfloat16(), norm=Norm(torch.randn(96), 1e-5))
+    project = CpuKernels(torch.float32, 2).projection(
+        torch.randn(200, 96).bfloat16(), norm=Norm(torch.randn(96), 1e-5)
+    )
     x = torch.randn(70, 96)
     for size in (1, 2, 5, 6, 33):
         assert torch.equal(torch.cat([project(part) for part in x.split(size)]), project(x))
@@ -61,15 +63,24 @@ def attend_in_chunks(kernels, dtype, shape, layer, lengths, seed):
     tables = [[free.pop() for _ in range(blocks_for(length))] for length in lengths]
     torch.manual_seed(1)
     inputs = [torch.randn(length, (heads + 2 * kv_heads) * dim) for length in lengths]
+    # The hidden state carries the input in its first columns, and takes the result in the rest.
+    width = (heads + 2 * kv_heads) * dim
+    identity = torch.eye(width + heads * dim)
+    take, put = kernels.projection(identity[:width]), kernels.projection(identity[:, width:])
+
+    def attention_only(hidden, attend):
+        put(attend(take(hidden), layer), add_to=hidden)
+
     done, outputs = [0] * len(lengths), [[] for _ in lengths]
     while live := [index for index, length in enumerate(lengths) if done[index] < length]:
         sizes = [min(lengths[index] - done[index], rng.choice([1, 1, 2, 16, 49, 130])) for index in live]
         plan = [Chunk(i, [0] * size, done[i], tables[i], None) for i, size in zip(live, sizes, strict=True)]
         batch = Batch.of(plan, CPU)
         angles = batch.positions[:, None] * torch.logspace(0, -3, dim // 2)
-        attend = kernels.attention(batch, torch.cat((angles.cos(), angles.sin()), 1), cache)
         qkv = torch.cat([inputs[c.request_id][c.position :][: len(c.token_ids)] for c in plan])
-        for index, part in zip(live, attend(qkv, layer).split(sizes), strict=True):
+        hidden = torch.cat((qkv, torch.zeros(len(qkv), heads * dim)), 1)
+        kernels.run_layers([attention_only], hidden, batch, torch.cat((angles.cos(), angles.sin()), 1), cache)
+        for index, part in zip(live, hidden[:, width:].split(sizes), strict=True):
             outputs[index].append(part)
             done[index] += len(part)
     return torch.cat([part for parts in outputs for part in parts])
@@ -116,7 +127,9 @@ def test_exp_is_accurate_and_exact_at_its_ends():
 
 
 def run_python(code, **environment):
-    done = subprocess.run([sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout.split()
 
@@ -128,9 +141,10 @@ rng = np.random.default_rng(0)
 x, weight = rng.normal(size=(9, 32)).astype("f"), rng.normal(size=(200, 32)).astype("f")
 bits = (weight.view(np.uint32) >> 16).astype(np.uint16)
 gate, up = np.split(x @ (bits.astype(np.uint32) << 16).view("f").T, 2, axis=1)
+nothing = np.empty(0, "f")
 for rows in (1, 9):
     out = np.zeros((rows, 100), "f")
-    matmul.matmul(x[:rows], matmul.pack(bits, True), np.empty(0, "f"), out, matmul.GATE, 2)
+    matmul.matmul(x[:rows], nothing, 0.0, x[:rows], matmul.pack(bits, True), nothing, out, matmul.GATE, 2)
     assert np.allclose(out, (gate / (1 + np.exp(-gate)) * up)[:rows], atol=1e-3)
 print(sum(matmul.matmul.stats.cache_hits.values()), matmul.PANEL_WIDTH)
 """
@@ -148,5 +162,9 @@ def test_the_tile_of_other_processors_is_right_and_code_is_cached(tmp_path):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names an x86 processor")
 def test_a_processor_without_avx_and_a_cache_that_cannot_be_written():
-    environment = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+sse2", "TWINPOOL_CACHE_DIR": os.devnull}
+    environment = {
+        "NUMBA_CPU_NAME": "x86-64",
+        "NUMBA_CPU_FEATURES": "+sse2",
+        "TWINPOOL_CACHE_DIR": os.devnull,
+    }
     assert run_python(PRODUCT, **environment) == ["0", "16"]

@@ -29,12 +29,19 @@ CHECKPOINTS = {
     "a head that is no whole vector": {"head_dim": 12},
     "linear RoPE": rope("linear"),
     "dynamic RoPE": rope("dynamic"),
-    "llama3 RoPE": rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64),
+    "llama3 RoPE": rope(
+        "llama3", low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64
+    ),
     "yarn RoPE": rope("yarn", original_max_position_embeddings=128),
     "mistral": {"family": "mistral", "sliding_window": 24},
     "mistral without a window": {"family": "mistral", "sliding_window": None},
     "qwen2": {"family": "qwen2"},
-    "qwen2 with one windowed layer": {"family": "qwen2", "use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
+    "qwen2 with one windowed layer": {
+        "family": "qwen2",
+        "use_sliding_window": True,
+        "sliding_window": 20,
+        "max_window_layers": 1,
+    },
     "qwen3": {"family": "qwen3", "head_dim": 32},
 }
 
@@ -42,7 +49,9 @@ CHECKPOINTS = {
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_tiny_checkpoints_match_transformers_with_both_kernels(name, tmp_path):
     folder, rng = save_tiny(tmp_path, **CHECKPOINTS[name]), random.Random(0)
-    prompts = {id: [rng.randrange(259) for _ in range(length)] for id, length in enumerate([1, 16, 70, 150], 1)}
+    prompts = {
+        id: [rng.randrange(259) for _ in range(length)] for id, length in enumerate([1, 16, 70, 150], 1)
+    }
     oracle = Oracle(folder)
     for kernels in (None, ReferenceKernels(CPU, torch.float32)):
         runner = load_runner(folder, kernels=kernels)
@@ -69,7 +78,9 @@ def smol_runner(smol_folder):
     return load_runner(smol_folder)
 
 
-def test_smollm2_matches_transformers_and_gives_the_same_bits_at_every_chunk_size(smol_runner, smol_oracle, smol_tokenizer):
+def test_smollm2_matches_transformers_and_gives_the_same_bits_at_every_chunk_size(
+    smol_runner, smol_oracle, smol_tokenizer
+):
     prompt = smol_tokenizer.encode("A cache keeps what was costly to make. " * 7 + "In short,", True)
     answers = []
     for chunk in (4096, 1, 2, 7, 15, 16, 17, 32, 50, len(prompt) - 1):
@@ -130,7 +141,9 @@ def test_damaged_and_missing_files_are_named(folder):
         read_spec(folder)
 
 
-@pytest.mark.parametrize(("file", "cause"), [("adapter_config.json", "LoRA"), ("m.gguf", "GGUF"), ("x", "no config.json")])
+@pytest.mark.parametrize(
+    ("file", "cause"), [("adapter_config.json", "LoRA"), ("m.gguf", "GGUF"), ("x", "no config.json")]
+)
 def test_a_folder_of_something_else_is_refused(tmp_path, file, cause):
     (tmp_path / file).touch()
     with pytest.raises(SetupError, match=cause):

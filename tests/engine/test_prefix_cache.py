@@ -100,14 +100,19 @@ def test_under_a_window_a_hit_needs_only_the_blocks_that_it_sees():
 
 def test_salts_do_not_share():
     bench = Bench()
-    hits = [cached_tokens(bench, id, range(64), cache_salt=salt) for id, salt in enumerate([b"a", b"b", b"", b"a"])]
+    hits = [
+        cached_tokens(bench, id, range(64), cache_salt=salt)
+        for id, salt in enumerate([b"a", b"b", b"", b"a"])
+    ]
     assert hits == [0, 0, 0, 48]
 
 
 def test_a_key_depends_on_everything_before_its_block():
     bench = Bench()
     a, b, c = [1] * 16, [2] * 16, [3] * 16
-    hits = [cached_tokens(bench, id, [*prompt, 0]) for id, prompt in enumerate([a + b, c, c + b, b, a + b + c])]
+    hits = [
+        cached_tokens(bench, id, [*prompt, 0]) for id, prompt in enumerate([a + b, c, c + b, b, a + b + c])
+    ]
     assert hits == [0, 0, 16, 0, 32]
 
 

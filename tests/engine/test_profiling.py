@@ -33,7 +33,9 @@ def test_activation_memory_follows_the_prefill_ceiling_and_not_the_prompt(tmp_pa
     assert peak(512, 4096) <= budgeted <= 1.05 * peak(512, 4096)
 
 
-def test_a_profile_is_cached_for_its_machine_and_a_bad_one_is_measured_again(tiny_runner, tmp_path, monkeypatch):
+def test_a_profile_is_cached_for_its_machine_and_a_bad_one_is_measured_again(
+    tiny_runner, tmp_path, monkeypatch
+):
     monkeypatch.setenv("TWINPOOL_CACHE_DIR", str(tmp_path))
 
     def costs(machine="a"):
@@ -55,11 +57,18 @@ def test_a_profile_is_cached_for_its_machine_and_a_bad_one_is_measured_again(tin
 @pytest.mark.parametrize(
     ("membership", "files"),
     [
-        ("0::/pod/app", {"pod/memory.max": "1000000", "pod/app/memory.max": "max", "pod/app/cpu.max": "50000 100000"}),
+        (
+            "0::/pod/app",
+            {"pod/memory.max": "1000000", "pod/app/memory.max": "max", "pod/app/cpu.max": "50000 100000"},
+        ),
         ("0::/", {"memory.max": "1000000\n", "cpu.max": "100000 100000\n"}),
         (
             "4:memory:/docker/1\n2:cpu,cpuacct:/docker/1",
-            {"memory/memory.limit_in_bytes": "1000000", "cpu,cpuacct/cpu.cfs_quota_us": "100000", "cpu,cpuacct/cpu.cfs_period_us": "100000"},
+            {
+                "memory/memory.limit_in_bytes": "1000000",
+                "cpu,cpuacct/cpu.cfs_quota_us": "100000",
+                "cpu,cpuacct/cpu.cfs_period_us": "100000",
+            },
         ),
     ],
 )

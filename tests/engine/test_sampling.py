@@ -38,7 +38,9 @@ def test_draws_follow_the_distribution(params, weights):
 
 def test_a_draw_depends_on_seed_and_position_and_not_on_the_batch():
     logits = torch.randn(70, 500, generator=torch.Generator().manual_seed(0))
-    params = [SamplingParams(row % 3 / 2, row % 5 * 20, 1 - row % 2 / 4, -row, row % 4 or None) for row in range(70)]
+    params = [
+        SamplingParams(row % 3 / 2, row % 5 * 20, 1 - row % 2 / 4, -row, row % 4 or None) for row in range(70)
+    ]
     together = sample(logits.clone(), params, list(range(70)))
     assert together == [sample(logits[row : row + 1].clone(), [params[row]], [row])[0] for row in range(70)]
     assert together != sample(logits.clone(), params, list(range(1, 71)))

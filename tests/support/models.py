@@ -30,7 +30,9 @@ TINY = {
 def save_tiny(folder, family="llama", dtype=torch.float32, max_shard_size="1GB", **config):
     """A random checkpoint with a byte tokenizer. Norms and biases are random too, so they matter."""
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **TINY | config))
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **TINY | config)
+    )
     for name, weight in model.named_parameters():
         torch.nn.init.normal_(weight, mean=1.0 if "norm" in name else 0.0, std=0.2)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
@@ -38,7 +40,9 @@ def save_tiny(folder, family="llama", dtype=torch.float32, max_shard_size="1GB",
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")
+    wrapped = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>"
+    )
     wrapped.save_pretrained(folder)
     return folder
 

@@ -34,12 +34,13 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def marked_processes(mark):
+def marked_processes(mark, but=()):
     """Every living descendant of the process that was given `mark`, orphans included."""
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if process.environ().get(MARK) == mark and process.status() != psutil.STATUS_ZOMBIE:
+            alive = process.environ().get(MARK) == mark and process.status() != psutil.STATUS_ZOMBIE
+            if alive and not " ".join(process.cmdline()).startswith(but):
                 found.append(process)
     return found
 
@@ -64,7 +65,9 @@ class Api:
     def complete(self, prompt, max_tokens, stream=False, **more):
         """Greedy and to the full length, unless told otherwise."""
         more = {"temperature": 0, "ignore_eos": True, "return_token_ids": True, "logprobs": 0} | more
-        return self.client.completions.create(model="", prompt=prompt, max_tokens=max_tokens, stream=stream, extra_body=more)
+        return self.client.completions.create(
+            model="", prompt=prompt, max_tokens=max_tokens, stream=stream, extra_body=more
+        )
 
     def tokens(self, prompt, max_tokens, **more):
         return self.complete(prompt, max_tokens, **more).choices[0].token_ids
@@ -72,7 +75,9 @@ class Api:
     def send_raw(self, body):
         """Sends a completion request, and returns the socket without reading from it."""
         data, connection = json.dumps(body).encode(), socket.create_connection(("127.0.0.1", self.port))
-        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(data), data))
+        connection.sendall(
+            b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(data), data)
+        )
         return connection
 
     def cluster(self):
@@ -94,9 +99,20 @@ class Server(Api):
         # Ray renames its workers by overwriting their environment, unless told not to.
         environment = os.environ | {MARK: self.mark, "SPT_NOENV": "1"}
         environment.pop("RAY_ADDRESS", None)
-        command = [sys.executable, "-P", "-m", "twinpool", "serve", *map(str, arguments), "--port", str(self.port)]
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "twinpool",
+            "serve",
+            *map(str, arguments),
+            "--port",
+            str(self.port),
+        ]
         with self._log.open("wb") as log:
-            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=environment, cwd=cwd, start_new_session=True)
+            self.process = subprocess.Popen(
+                command, stdout=log, stderr=log, env=environment, cwd=cwd, start_new_session=True
+            )
         if wait:
             try:
                 wait_until(lambda: self.process.poll() is not None or self.health() == 200, 300)
@@ -112,9 +128,9 @@ class Server(Api):
     def press_ctrl_c(self):
         os.killpg(self.process.pid, signal.SIGINT)
 
-    def wait_until_gone(self):
+    def wait_until_gone(self, but=()):
         code = self.process.wait(60)
-        wait_until(lambda: not marked_processes(self.mark), 30)
+        wait_until(lambda: not marked_processes(self.mark, but), 30)
         return code
 
     def close(self):

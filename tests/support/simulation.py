@@ -100,7 +100,10 @@ class SimulatedWorker:
         assert not (preempted and pool.kv_admission == "reserve")
         partial = [each for each in self.policy.prefill.running if each.remaining_tokens]
         assert len(partial) <= prefill.max_num_partial_prefills
-        assert sum(each in self.policy.prefill._long.running for each in partial) <= prefill.max_long_partial_prefills
+        assert (
+            sum(each in self.policy.prefill._long.running for each in partial)
+            <= prefill.max_long_partial_prefills
+        )
         assert step.chunking or self.ran_out_of_memory or not partial
         assert self.policy.scheduler.seated <= pool.max_num_seqs
 
@@ -110,7 +113,9 @@ class SimulatedWorker:
         users = Counter(block for each in holding for block in each.blocks[each.first_block :])
         assert users == {block: count for block, count in enumerate(scheduler.pool._users) if count}
         assert scheduler.pool.in_use == len(users) and scheduler.seated == len(holding)
-        in_transfer = {block for queue in self.transfers.values() for each in queue for block in each.blocks or ()}
+        in_transfer = {
+            block for queue in self.transfers.values() for each in queue for block in each.blocks or ()
+        }
         assert in_transfer <= set(users), "a block was freed under a transfer"
         for each in holding if window else ():
             bound = BLOCK_SIZE + 2 * max(window, self.limits.step.max_batch_prefill_tokens)
@@ -120,7 +125,9 @@ class SimulatedWorker:
 class Simulation:
     def __init__(self, rng, roles, limits):
         self.rng, self.now, self.router = rng, 0.0, Router()
-        self.workers = {f"{role}-{n}": SimulatedWorker(f"{role}-{n}", role, limits) for n, role in enumerate(roles)}
+        self.workers = {
+            f"{role}-{n}": SimulatedWorker(f"{role}-{n}", role, limits) for n, role in enumerate(roles)
+        }
         self.ends, self.broken = defaultdict(dict), set()  # By link.
         self.requests, self.outputs, self.finished, self.cancelled = {}, defaultdict(list), set(), set()
         for worker in self.workers.values():
@@ -233,4 +240,9 @@ class Simulation:
         for worker in self.workers.values():
             member = self.router.members[worker.id]
             status = member.status
-            assert (status.running, status.waiting, status.kv_blocks_in_use, member.load_tokens) == (0, 0, 0, 0)
+            assert (status.running, status.waiting, status.kv_blocks_in_use, member.load_tokens) == (
+                0,
+                0,
+                0,
+                0,
+            )

@@ -29,7 +29,9 @@ def parse(monkeypatch, tmp_path):
 
 
 def test_flags_win_over_the_file_under_any_spelling(parse):
-    settings = parse("m --context-length 100 --no-enable-prefix-caching", "model: x\nmax-model-len: 50\nport: 9")
+    settings = parse(
+        "m --context-length 100 --no-enable-prefix-caching", "model: x\nmax-model-len: 50\nport: 9"
+    )
     assert settings == Settings(model="m", max_model_len=100, port=9, enable_prefix_caching=False)
 
 
@@ -59,11 +61,14 @@ CLEAN = "mode: disaggregated\nmax-num-seqs: 1000\nitl-slo-ms: 12.5\nenable-prefi
         "---\n# A title\n" + CLEAN.replace("-", "_") + "port:\n",
         CLEAN.replace("1000", "'1_000'").replace("false", "no"),
         CLEAN.replace("max-", "--max-").replace(": ", ":\t"),
-        '{"mode": "disaggregated", "max_num_seqs": 1000.0, "itl_slo_ms": 1.25e1, "enable_prefix_caching": false}',
+        '{"mode": "disaggregated", "max_num_seqs": 1000.0,\n'
+        ' "itl_slo_ms": 1.25e1, "enable_prefix_caching": false}',
     ],
 )
 def test_a_file_as_people_save_it_reads_the_same(parse, file):
-    assert parse(file=file) == Settings(mode="disaggregated", max_num_seqs=1000, itl_slo_ms=12.5, enable_prefix_caching=False)
+    assert parse(file=file) == Settings(
+        mode="disaggregated", max_num_seqs=1000, itl_slo_ms=12.5, enable_prefix_caching=False
+    )
 
 
 @pytest.mark.parametrize("file", ["", "# nothing\n", "---\n"])
@@ -74,7 +79,11 @@ def test_an_empty_file_sets_nothing(parse, file):
 @pytest.mark.parametrize(
     ("line", "file", "cause"),
     [
-        ("", "port: 1\nmax-num-seq: 3", r"'max-num-seq' \(.*line 2\) is not a setting; did you mean max-num-seqs"),
+        (
+            "",
+            "port: 1\nmax-num-seq: 3",
+            r"'max-num-seq' \(.*line 2\) is not a setting; did you mean max-num-seqs",
+        ),
         ("", "zzz:", "'zzz'.* is not a setting"),
         ("", "port: 1\nport: 2", "line 1.* and .*line 2.* are the same setting"),
         ("", "server:\n  port: 1", "single value"),
@@ -83,13 +92,21 @@ def test_an_empty_file_sets_nothing(parse, file):
         ("", "model: é".encode("latin-1"), "not YAML in UTF-8"),
         ("", "itl-slo-ms: 1,5", "line 1.* cannot be '1,5'"),
         ("--config /nowhere", None, "cannot read /nowhere"),
-        ("--max-total-tokens 5 --context-length 6", None, "--max-total-tokens and --context-length are the same"),
+        (
+            "--max-total-tokens 5 --context-length 6",
+            None,
+            "--max-total-tokens and --context-length are the same",
+        ),
         ("a --model b", None, "--model and MODEL"),
         ("--port 70000", None, "--port cannot be '70000'"),
         ("--mode split", None, "'auto', 'colocated' or 'disaggregated'"),
         ("--itl-slo-ms nan", None, "finite"),
         ("--chunked-prefill-size 0", None, "--chunked-prefill-size cannot be '0'.*-1"),
-        ("--max-num-batched-tokens 8 --max-num-seqs 9", None, "--max-num-seqs 9 is too large for --max-num-batched-tokens 8"),
+        (
+            "--max-num-batched-tokens 8 --max-num-seqs 9",
+            None,
+            "--max-num-seqs 9 is too large for --max-num-batched-tokens 8",
+        ),
         ("--max-input-tokens 8 --max-model-len 8", None, "room for one more token"),
         ("--max-long-partial-prefills 3 --max-num-partial-prefills 2", None, "count among all"),
         ("--mode disaggregated --workers 1", None, "a worker in each pool"),
@@ -119,7 +136,13 @@ def test_the_command_ends_with_one_line(tiny_folder, tmp_path):
 
 def test_every_setting_reaches_a_component():
     used = {each.name for part in (Knobs, Wishes) for each in fields(part)}
-    assert set(Settings.model_fields) - used == {"model", "host", "port", "launcher", "max_concurrent_requests"}
+    assert set(Settings.model_fields) - used == {
+        "model",
+        "host",
+        "port",
+        "launcher",
+        "max_concurrent_requests",
+    }
 
 
 def test_the_reference_page_is_current():

@@ -23,7 +23,9 @@ def sentencepiece(tmp_path_factory):
     backend.decoder = decoders.Sequence(steps)
     folder = tmp_path_factory.mktemp("sentencepiece")
     template = "{{ raise_exception('roles must alternate') }}"
-    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", chat_template=template).save_pretrained(folder)
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="</s>", chat_template=template
+    ).save_pretrained(folder)
     (folder / "generation_config.json").write_text('{"eos_token_id": [5, 6]}')
     return Tokenizer(folder)
 
@@ -88,6 +90,9 @@ def test_end_tokens_come_from_every_file_that_names_one(sentencepiece):
 
 
 def test_a_template_that_refuses_or_is_missing_is_the_clients_error(sentencepiece, tiny_folder):
-    for tokenizer, cause in [(sentencepiece, "roles must alternate"), (Tokenizer(tiny_folder), "no chat template")]:
+    for tokenizer, cause in [
+        (sentencepiece, "roles must alternate"),
+        (Tokenizer(tiny_folder), "no chat template"),
+    ]:
         with pytest.raises(RequestError, match=cause):
             tokenizer.render_chat([{"role": "user", "content": "x"}])

@@ -6,11 +6,11 @@ so a token's result does not depend on how its prompt was cut into chunks.
 """
 
 import numpy as np
-from numba import prange
+from numba import int64, prange
 
 from engine.kernels.cpu import simd
 from engine.kernels.cpu.jit import kernel, routine
-from engine.kernels.cpu.norm import PARALLEL_ROWS, normalize
+from engine.kernels.cpu.norm import normalize
 from engine.kernels.cpu.simd import Array, Tile
 from engine.kernels.cpu.tiles import TILE_ROWS, for_any_rows
 from engine.scheduling.blocks import BLOCK_SIZE
@@ -95,7 +95,11 @@ def _attend_span(
     span: int,
     window: int,
 ) -> None:
-    """Adds one span of context to a tile of rows. Row r is the token at `position + r // group`."""
+    """Adds one span of context to a tile of rows. Row r is the token at `position + r // group`.
+
+    The first tile fetches this span's values while it reads the keys, and the next span's keys
+    while it reads the values, so memory is never idle.
+    """
     kv_heads, dim, size = keys.shape[1], keys.shape[2], keys.itemsize
     start = max(span, (position + row // group - window + 1) // BLOCK_SIZE * BLOCK_SIZE)
     count = min(span + _SPAN, position + (row + len(zero) - 1) // group + 1) - start
@@ -103,13 +107,10 @@ def _attend_span(
         return
     first_block = start // BLOCK_SIZE
     for at in range(0, count, BLOCK_SIZE):
-        index = first_block + at // BLOCK_SIZE
-        base = (table[index] * kv_heads + head) * BLOCK_SIZE * dim
-        ahead = (table[min(index + 1, len(table) - 1)] * kv_heads + head) * BLOCK_SIZE * dim
+        base = (table[first_block + at // BLOCK_SIZE] * kv_heads + head) * BLOCK_SIZE * dim
         tile = zero
         for d in range(dim):
             if row == 0:
-                simd.prefetch(keys, (ahead + d * BLOCK_SIZE) * size)
                 simd.prefetch(values, (base + d * BLOCK_SIZE) * size)
             column = simd.load(keys, base + d * BLOCK_SIZE, zero[0])
             tile = simd.accumulate(tile, queries, row * dim + d, dim, column)
@@ -122,8 +123,12 @@ def _attend_span(
         tile = zero
         for at in range(0, count, BLOCK_SIZE):
             base = (table[first_block + at // BLOCK_SIZE] * kv_heads + head) * BLOCK_SIZE * dim
+            following = min(first_block + (at + _SPAN) // BLOCK_SIZE, len(table) - 1)
+            ahead = (table[following] * kv_heads + head) * BLOCK_SIZE * dim
             # Slots past the newest token hold another request's leftovers, and are not read.
             for token in range(min(BLOCK_SIZE, count - at)):
+                if row == 0:
+                    simd.prefetch(keys, (ahead + (d + token) * BLOCK_SIZE) * size)
                 value = simd.load(values, base + token * dim + d, zero[0])
                 tile = simd.accumulate(tile, scores, at + token, _SPAN, value)
         for r, vector in enumerate(tile):
@@ -180,24 +185,26 @@ def _run_tasks(
 @kernel
 def attention(
     qkv: Array,  # [tokens, (heads + 2 * kv_heads) * dim], overwritten
-    rope: Array,  # [tokens, dim]: cosines, then sines
-    slots: Array,  # [tokens]
-    tables: Array,  # [sequences, blocks]
-    tasks: Array,  # [tasks, 4]: sequence, first row of `qkv`, tokens, position of the first
-    keys: Array,  # [blocks, kv_heads, dim, BLOCK_SIZE]
-    values: Array,  # [blocks, kv_heads, BLOCK_SIZE, dim]
+    layer: int,
     head_norms: Array,  # [2, dim] for queries and keys, or empty
     eps: float,
     window: int,
     out: Array,  # [tokens, heads * dim]
     threads: int,
+    # The rest is the same for every layer of a step.
+    rope: Array,  # [tokens, dim]: cosines, then sines
+    slots: Array,  # [tokens]
+    tables: Array,  # [sequences, blocks]
+    tasks: Array,  # [tasks, 4]: sequence, first row of `qkv`, tokens, position of the first
+    all_keys: Array,  # [layers, blocks, kv_heads, dim, BLOCK_SIZE]
+    all_values: Array,  # [layers, blocks, kv_heads, BLOCK_SIZE, dim]
 ) -> None:
-    if len(qkv) < PARALLEL_ROWS:
-        for token in range(len(qkv)):
-            _rotate_and_store(qkv, token, rope[token], slots[token], keys, values, head_norms, eps)
+    keys, values = all_keys[layer], all_values[layer]
+    if len(qkv) == 1:
+        _rotate_and_store(qkv, int64(0), rope[0], slots[0], keys, values, head_norms, eps)
     else:
         for index in prange(len(qkv)):
-            row = np.int64(index)
+            row = int64(index)
             _rotate_and_store(qkv, row, rope[row], slots[row], keys, values, head_norms, eps)
     dim = keys.shape[2]
     rows = min(len(qkv), TASK_TOKENS) * out.shape[1] // dim // keys.shape[1]

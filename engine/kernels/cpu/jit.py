@@ -30,7 +30,8 @@ class SourceHashLocator(UserWideCacheLocator):
 
 def kernel(function: _Function) -> _Function:
     """An entry point. It releases the GIL, may use `prange`, and is cached on disk."""
-    compiled = numba.njit(function, nogil=True, parallel=True, error_model="numpy")
+    parallel = "prange" in function.__code__.co_names
+    compiled = numba.njit(function, nogil=True, parallel=parallel, error_model="numpy")
     try:
         _CACHE.mkdir(parents=True, exist_ok=True)
     except OSError:

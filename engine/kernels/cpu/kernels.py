@@ -3,19 +3,22 @@
 # torch comes first so that Numba finds its OpenMP runtime loaded, and the two share one thread pool.
 import torch  # isort: skip
 
+from collections.abc import Sequence
+
 import numba
 import numpy as np
 
 from engine import host
 from engine.batch import Batch
 from engine.kernels.cpu import attention, matmul, simd
-from engine.kernels.cpu.norm import rms_norm
+from engine.kernels.cpu.graph import Call, Graph
 from engine.kernels.cpu.simd import Array
-from engine.kernels.interface import Attention, AttentionLayer, Norm, Projection
+from engine.kernels.interface import AttentionLayer, Layer, Norm, Projection
 from engine.kv_cache import KVCache
 
 _ARENA_BYTES = 64 << 20
-_NO_BIAS = np.empty(0, np.float32)
+_GRAPH_ROWS = 4  # In larger steps Python's share is small, and a graph's own memory is not.
+_NOTHING = np.empty(0, np.float32)
 _NO_HEAD_NORMS = np.empty((0, 0), np.float32)
 _NO_WINDOW = 1 << 30
 
@@ -31,6 +34,9 @@ class CpuKernels:
         self._threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self._threads)
         self._arena = host.allocate(0)
+        self._weight_types: set[torch.dtype] = set()
+        self._graphs: dict[tuple[object, ...], Graph] = {}
+        self._recording: list[tuple[bool, Call]] | None = None
 
     def embeddings(self, weight: torch.Tensor) -> torch.Tensor:
         return self._stored(weight).clone()
@@ -42,47 +48,66 @@ class CpuKernels:
         norm: Norm | None = None,
         gated: bool = False,
     ) -> Projection:
-        panels = self._keep(matmul.pack(_bits(self._stored(weight)), gated))
+        weight = self._stored(weight)
+        self._weight_types.add(weight.dtype)
+        panels = self._keep(matmul.pack(_bits(weight), gated))
         outputs = len(weight) // 2 if gated else len(weight)
-        ending, threads = matmul.GATE if gated else matmul.STORE, self._threads
-        biases = _NO_BIAS if bias is None else matmul.pack(_bits(bias.float()[:, None]), gated).ravel()
-        scales, eps = (norm.weight.float().numpy().copy(), norm.eps) if norm else (None, 0.0)
+        biases = _NOTHING if bias is None else matmul.pack(_bits(bias.float()[:, None]), gated).ravel()
+        scales, eps = (norm.weight.float().numpy().copy(), float(norm.eps)) if norm else (_NOTHING, 0.0)
 
         def project(x: torch.Tensor, add_to: torch.Tensor | None = None) -> torch.Tensor:
-            rows = x.numpy()
-            if scales is not None:
-                x = torch.empty_like(x)
-                raw, rows = rows, x.numpy()
-                rms_norm(raw, scales, eps, rows)
-            if add_to is not None and not gated:
-                matmul.matmul(rows, panels, biases, add_to.numpy(), matmul.ADD, threads)
-                return add_to
-            out = torch.empty(len(rows), outputs)
-            matmul.matmul(rows, panels, biases, out.numpy(), ending, threads)
-            return out if add_to is None else add_to.add_(out)
+            normed = torch.empty_like(x) if scales.size else x
+            out = torch.empty(len(x), outputs) if add_to is None else add_to
+            ending = matmul.GATE if gated else matmul.STORE if add_to is None else matmul.ADD
+            call = (
+                x.numpy(),
+                scales,
+                eps,
+                normed.numpy(),
+                panels,
+                biases,
+                out.numpy(),
+                ending,
+                self._threads,
+            )
+            matmul.matmul(*call)
+            if self._recording is not None:
+                self._recording.append((False, call))
+            return out
 
         return project
 
-    def attention(self, batch: Batch, rope: torch.Tensor, cache: KVCache) -> Attention:
-        step = (rope.numpy(), batch.slots.numpy(), batch.block_tables.numpy())
-        tasks = attention.split_into_tasks(batch.chunks)
-        keys, values = _bits(cache.keys), _bits(cache.values)
-        kv_width = 2 * keys.shape[2] * keys.shape[3]
+    def run_layers(
+        self, layers: Sequence[Layer], hidden: torch.Tensor, batch: Batch, rope: torch.Tensor, cache: KVCache
+    ) -> None:
+        tables, tasks = batch.block_tables.numpy(), attention.split_into_tasks(batch.chunks)
+        step = (rope.numpy(), batch.slots.numpy(), tables, tasks, _bits(cache.keys), _bits(cache.values))
+        key = (len(hidden), *layers)
+        if graph := self._graphs.get(key):
+            graph.replay(hidden.numpy(), step)
+            return
 
         def attend(qkv: torch.Tensor, layer: AttentionLayer) -> torch.Tensor:
-            head_norms, eps = _NO_HEAD_NORMS, 0.0
-            if layer.query_norm and layer.key_norm:
-                weights = torch.stack((layer.query_norm.weight, layer.key_norm.weight))
-                head_norms, eps = weights.float().numpy(), layer.query_norm.eps
-            rows = qkv.numpy()
-            out = torch.empty(len(rows), rows.shape[1] - kv_width)
-            attention.attention(
-                rows, *step, tasks, keys[layer.index], values[layer.index],
-                head_norms, eps, layer.window or _NO_WINDOW, out.numpy(), self._threads,
-            )  # fmt: skip
+            out = torch.empty(len(qkv), cache.spec.heads * cache.spec.head_dim)
+            window = layer.window or _NO_WINDOW
+            call = (qkv.numpy(), layer.index, *_head_norms(layer), window, out.numpy(), self._threads)
+            attention.attention(*call, *step)
+            if self._recording is not None:
+                self._recording.append((True, call))
             return out
 
-        return attend
+        # A graph keeps its calls in a typed list, so their weights must be of one type.
+        record = len(hidden) <= _GRAPH_ROWS and len(self._weight_types) == 1
+        self._recording = [] if record else None
+        own = hidden.clone() if record else hidden
+        try:
+            for layer in layers:
+                layer(own, attend)
+            if self._recording:
+                self._graphs[key] = Graph(own.numpy(), self._recording)
+                hidden.copy_(own)
+        finally:
+            self._recording = None
 
     def _stored(self, weight: torch.Tensor) -> torch.Tensor:
         # Widening 16-bit weights in registers is exact, so float32 leaves them as they are.
@@ -99,6 +124,13 @@ class CpuKernels:
         kept = memory.view(panels.dtype).reshape(panels.shape)
         kept[:] = panels
         return kept
+
+
+def _head_norms(layer: AttentionLayer) -> tuple[Array, float]:
+    if not (layer.query_norm and layer.key_norm):
+        return _NO_HEAD_NORMS, 0.0
+    weights = torch.stack((layer.query_norm.weight, layer.key_norm.weight))
+    return weights.float().numpy(), float(layer.query_norm.eps)
 
 
 def _bits(tensor: torch.Tensor) -> Array:

@@ -6,18 +6,20 @@ adds its terms in the same order whatever the batch, so a row's result does not 
 """
 
 import numpy as np
-from numba import prange
+from numba import int64, prange
 
 from engine.kernels.cpu import simd
 from engine.kernels.cpu.jit import kernel, routine
+from engine.kernels.cpu.norm import normalize
 from engine.kernels.cpu.simd import Array, Tile, Vector
 from engine.kernels.cpu.tiles import PANEL_WIDTH, TILE_ROWS, for_any_rows
 
 # What to do with a finished sum.
 STORE, ADD, GATE = range(3)
 
-_PREFETCH_BYTES = 1024
+_PREFETCH_BYTES = 1024 if PANEL_WIDTH == 16 else 3072
 _PANELS_PER_TASK = 4
+_PARALLEL_NORM_ROWS = 32  # Below this, waking the other threads costs more than it saves.
 _ROW_BLOCK_BYTES = 192 * 1024  # Input rows that stay in a core's L2 cache while panels pass.
 
 
@@ -29,8 +31,8 @@ def pack(weight: Array, gated: bool) -> Array:
     parts = weight.reshape(2 if gated else 1, -1, weight.shape[1])
     share = PANEL_WIDTH // len(parts)
     parts = np.pad(parts, ((0, 0), (0, -parts.shape[1] % (share * _PANELS_PER_TASK)), (0, 0)))
-    panels = parts.reshape(len(parts), -1, share, weight.shape[1]).transpose(1, 3, 0, 2)
-    panels = panels.reshape(len(panels), -1, PANEL_WIDTH)
+    sides = parts.reshape(len(parts), -1, share, weight.shape[1]).transpose(1, 3, 0, 2)
+    panels = sides.reshape(len(sides), -1, PANEL_WIDTH)
     if weight.dtype != simd.BFLOAT16:
         return np.ascontiguousarray(panels)
     low, high = np.split(panels.astype(simd.BFLOAT16_PAIRS, order="C"), 2, axis=2)
@@ -80,14 +82,15 @@ _any_tile = for_any_rows(_tile, PANEL_WIDTH)
 
 @routine
 def _single_row(x: Array, weight: Array, bias: Array, out: Array, panel: int, ending: int) -> None:
-    """Four panels side by side: one alone would wait for each multiply-add to finish."""
+    """Four narrow panels side by side: one alone would wait for each multiply-add to finish.
+
+    Four streams also keep the hardware prefetcher busy enough that asking for more only slows it.
+    """
     depth = x.shape[1]
-    line, step = weight.shape[2] * weight.itemsize, depth * PANEL_WIDTH
+    step = depth * PANEL_WIDTH
     a = b = c = d = simd.zero_tile(1, PANEL_WIDTH)
     for k in range(depth):
         at = (panel * depth + k) * PANEL_WIDTH
-        for stream in range(4):
-            simd.prefetch(weight, ((panel + stream) * depth + k) * line + _PREFETCH_BYTES)
         a = simd.accumulate(a, x, k, 0, simd.load(weight, at, a[0]))
         b = simd.accumulate(b, x, k, 0, simd.load(weight, at + step, a[0]))
         c = simd.accumulate(c, x, k, 0, simd.load(weight, at + 2 * step, a[0]))
@@ -106,7 +109,7 @@ def _run_tasks(x: Array, weight: Array, bias: Array, out: Array, ending: int, ne
         if task >= groups * ((rows + block - 1) // block):
             return
         first_row, first_panel = task // groups * block, task % groups * _PANELS_PER_TASK
-        if rows == 1:
+        if rows == 1 and PANEL_WIDTH == 16:
             _single_row(x, weight, bias, out, first_panel, ending)
             continue
         for panel in range(first_panel, first_panel + _PANELS_PER_TASK):
@@ -115,8 +118,24 @@ def _run_tasks(x: Array, weight: Array, bias: Array, out: Array, ending: int, ne
 
 
 @kernel
-def matmul(x: Array, weight: Array, bias: Array, out: Array, ending: int, threads: int) -> None:
+def matmul(
+    x: Array,  # [rows, inputs]
+    scales: Array,  # [inputs]: the weight of an RMSNorm that comes first, or empty
+    eps: float,
+    normed: Array,  # Where the normalised rows go, or else `x` itself.
+    weight: Array,  # From `pack`.
+    bias: Array,  # From `pack`, flat, or empty.
+    out: Array,  # [rows, outputs]
+    ending: int,
+    threads: int,
+) -> None:
+    if scales.size and len(x) < _PARALLEL_NORM_ROWS:
+        for row in range(len(x)):
+            normalize(x, row * len(scales), scales, eps, normed)
+    elif scales.size:
+        for index in prange(len(x)):
+            normalize(x, int64(index) * len(scales), scales, eps, normed)
     next_task = np.empty(1, np.int64)
     next_task[0] = 0
     for _ in prange(threads):
-        _run_tasks(x, weight, bias, out, ending, next_task)
+        _run_tasks(normed, weight, bias, out, ending, next_task)

@@ -1,15 +1,12 @@
 """Root-mean-square normalisation."""
 
 import numpy as np
-from numba import prange
 
 from engine.kernels.cpu import simd
-from engine.kernels.cpu.jit import kernel, routine
+from engine.kernels.cpu.jit import routine
 from engine.kernels.cpu.simd import Array
 
 _LANES = 16
-# Below this many rows, waking the other threads costs more than it saves.
-PARALLEL_ROWS = 32
 
 
 @routine
@@ -23,13 +20,3 @@ def normalize(x: Array, offset: int, weight: Array, eps: float, out: Array) -> N
     for at in range(0, len(weight), _LANES):
         scaled = simd.load(x, offset + at, squares) * scale
         simd.store(out, offset + at, scaled * simd.load(weight, at, squares))
-
-
-@kernel
-def rms_norm(x: Array, weight: Array, eps: float, out: Array) -> None:
-    if len(x) < PARALLEL_ROWS:
-        for row in range(len(x)):
-            normalize(x, row * len(weight), weight, eps, out)
-    else:
-        for row in prange(len(x)):
-            normalize(x, np.int64(row) * len(weight), weight, eps, out)
