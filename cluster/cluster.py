@@ -71,6 +71,7 @@ class Cluster:
                 device=self._layout.device,
                 cores=seat.node.cores // nodes[seat.node],
                 workers_on_node=nodes[seat.node],
+                workers_on_gpu=self._layout.workers_on_gpu(seat.node),
                 links=self._layout.links_of(seat),
                 host=seat.node.address if len(nodes) > 1 else _LOOPBACK,
                 router_address=self._gateway.address,

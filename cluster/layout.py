@@ -53,6 +53,9 @@ class Layout:
     def nodes(self) -> Counter[Node]:
         return Counter(seat.node for seat in self.seats)
 
+    def workers_on_gpu(self, node: Node) -> int:
+        return -(-self.nodes[node] // node.gpus) if self.device == "cuda" else 1
+
     def links_of(self, seat: Seat) -> int:
         return sum(other.role != seat.role for other in self.seats)
 
@@ -68,13 +71,10 @@ def plan_layout(wishes: Wishes, nodes: list[Node], fill: bool) -> Layout:
     # cores, so they spread.
     places = [node for node in usable for _ in range(node.gpus if on_gpus else 1)]
     count = wishes.count or max(len(places) if fill else 1, 2 if wishes.mode == "disaggregated" else 1)
-    if on_gpus and count > len(places):
-        raise SetupError(
-            f"{count} workers need {count} GPUs, and {len(places)} can be seen; ask for fewer, "
-            "or pass --device cpu"
-        )
     hosts = [places[index % len(places)] for index in range(count)]
     mode, reason = _choose_mode(wishes, len(set(hosts)))
+    if on_gpus and count > len(places):
+        reason += f". {count} workers share {len(places)} GPU(s), which works but is slower than one on each"
     roles: list[Role] = ["colocated"] * count
     if mode == "disaggregated":
         prefill = wishes.prefill_workers or (

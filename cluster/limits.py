@@ -83,6 +83,15 @@ class Derivation:
             self._set("dynamic_chunking_smooth_factor", 0.75),
         )
 
+    def largest_graph(self, possible: bool) -> int:
+        """0 for no graphs."""
+        if self._set("enforce_eager", False) or not possible:
+            why = "--enforce-eager" if possible else "graphs need a GPU and the Triton kernels"
+            self._lines["cuda_graph_max_bs"] = (0, f"derived: {why}")
+            return 0
+        most, why = (0, "a prefill worker") if self._role == "prefill" else (256, "--max-num-seqs, up to 256")
+        return min(self.max_num_seqs, self._set("cuda_graph_max_bs", min(most, self.max_num_seqs), why))
+
     def utilization(self) -> float:
         # The static fraction leaves room for the rest by itself.
         return self._set("gpu_memory_utilization", 1.0 if self._knobs.mem_fraction_static else 0.9)

@@ -8,6 +8,7 @@ from kvtransfer.protocol import (
     Announce,
     Connect,
     Disconnect,
+    FirstToken,
     Grant,
     HandoffFailed,
     LinkDown,
@@ -35,7 +36,7 @@ class Cancel:
     request_id: int
 
 
-Command = Submit | Reserve | Cancel | Grant | Announce | Connect | Disconnect
+Command = Submit | Reserve | Cancel | Grant | Announce | FirstToken | Connect | Disconnect
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +79,7 @@ class Notice:
 
 Event = (
     Hello | Ready | StartFailed | Status | Notice | Token
-    | Grant | Announce | Received | HandoffFailed | LinkUp | LinkDown
+    | Grant | Announce | FirstToken | Received | HandoffFailed | LinkUp | LinkDown
 )  # fmt: skip
 
 

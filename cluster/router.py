@@ -10,7 +10,7 @@ from itertools import count
 from cluster.links import Link, Links
 from cluster.messages import Cancel, Command, Event, Notice, Ready, Reserve, Role, Status, Submit
 from engine.scheduling.request import Request, Token
-from kvtransfer.protocol import Announce, Grant, HandoffFailed, LinkDown, LinkUp, Received
+from kvtransfer.protocol import Announce, FirstToken, Grant, HandoffFailed, LinkDown, LinkUp, Received
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,7 +109,7 @@ class Router:
             case Grant(request_id, link_id) if request_id in self._placed:
                 if link := self.links.get(link_id):
                     self._send(link.sender, event)
-            case Announce(link_id=link_id) if link := self.links.get(link_id):
+            case Announce(link_id=link_id) | FirstToken(link_id=link_id) if link := self.links.get(link_id):
                 self._send(link.receiver, event)  # Even for a request that has gone.
             case Received(request_id, size_bytes):
                 self.transfers.completed += 1

@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterable
 
 from cluster.messages import Command, Event
 from cluster.worker_policy import WorkerPolicy
-from engine.runner import Runner
+from engine.device import LayerProgress
+from engine.kernels.reference import ReferenceKernels
+from engine.runner import Runner, Step
 from engine.scheduling.plan import Plan
 from kvtransfer.mover import Mover
 from kvtransfer.protocol import Connect, Disconnect, LinkDown, LinkUp, Transfer, TransferEnded
@@ -14,15 +16,29 @@ from kvtransfer.protocol import Connect, Disconnect, LinkDown, LinkUp, Transfer,
 
 class Worker:
     """The lock guards the policy and is free while a step runs, so that grants, cancels and
-    transfers never wait for one."""
+    transfers never wait for one.
+
+    With `overlap`, the next step is planned and launched before this one's tokens are read, so a GPU
+    never waits for Python. A CPU has nothing to gain from that.
+    """
 
     def __init__(
-        self, policy: WorkerPolicy, runner: Runner, host: str, send: Callable[[list[Event]], None]
+        self,
+        policy: WorkerPolicy,
+        runner: Runner,
+        host: str,
+        send: Callable[[list[Event]], None],
+        overlap: bool,
     ) -> None:
         self._policy, self._runner, self._send = policy, runner, send
         self._changed = threading.Condition()
-        self._stopping = False
-        self.mover = Mover(runner.cache.storage, host, lambda report: self.handle([report]))
+        self._overlap, self._stopping = overlap, False
+        self._step_started_s = 0.0
+        self._progress: LayerProgress | None = None  # Of the step just planned, if a transfer follows it.
+        kernels = runner.model.kernels
+        if kernels.device.type == "cpu":  # Triton's interpreter, if in use, cannot run on two threads.
+            kernels = ReferenceKernels(kernels.device, kernels.activation_dtype)
+        self.mover = Mover(runner.cache, kernels, host, lambda report: self.handle([report]))
 
     def handle(self, messages: Iterable[Command | LinkUp | LinkDown | TransferEnded]) -> None:
         with self._changed:
@@ -41,35 +57,51 @@ class Worker:
 
     def run(self) -> None:
         """Steps until `stop`. Call it on the thread that loaded the model."""
-        while plan := self._next_plan():
-            start = time.monotonic()
+        running: Step | None = None
+        while not self._stopping:
+            plan, progress = self._next_plan(wait=running is None)
+            if not running:
+                self._step_started_s = time.monotonic()
+            launched = failure = None
             try:
-                samples = self._runner.run(plan)
-            except MemoryError:
+                launched = self._runner.launch(plan, running, progress) if plan else None
+            except MemoryError as error:
+                failure = str(error)  # The error itself would keep the step's tensors alive.
+            if running:
+                self._commit(running)
+            running = launched
+            if running and not self._overlap:
+                self._commit(running)
+                running = None
+            if failure is not None:
                 with self._changed:
                     if not self._policy.out_of_memory():
-                        raise
-                continue
-            with self._changed:
-                now = time.monotonic()
-                self._policy.commit(samples, now - start, now)
+                        raise MemoryError(failure)
 
     def stop(self) -> None:
         with self._changed:
             self._stopping = True
             self._changed.notify()
 
-    def _next_plan(self) -> Plan:
+    def _commit(self, step: Step) -> None:
+        samples = step.samples()
+        with self._changed:
+            now = time.monotonic()
+            self._policy.commit(samples, now - self._step_started_s, now)
+            self._step_started_s = now  # A step that was launched ahead starts here.
+            self._flush()
+
+    def _next_plan(self, wait: bool) -> tuple[Plan, LayerProgress | None]:
         with self._changed:
             while not self._stopping:
-                plan = self._policy.plan(time.monotonic())
+                plan, self._progress = self._policy.plan(time.monotonic()), None
                 changed_again = self._flush()
-                if plan:
-                    return plan
+                if plan or not wait:
+                    return plan, self._progress
                 if not changed_again:
                     deadline = self._policy.next_deadline_s
                     self._changed.wait(None if deadline is None else deadline - time.monotonic())
-        return []
+        return [], None
 
     def _flush(self) -> bool:
         """Sends one message, and starts transfers. True if the policy was told of a failed one."""
@@ -79,7 +111,10 @@ class Worker:
             for item in drained:
                 if not isinstance(item, Transfer):
                     events.append(item)
-                elif not self.mover.start(item):
+                    continue
+                if item.during_step:
+                    self._progress = self._progress or LayerProgress(self._runner.cache.storage.device)
+                if not self.mover.start(item, self._progress if item.during_step else None):
                     self._policy.handle(TransferEnded(item.request_id, None), time.monotonic())
                     failed = True
         if events:

@@ -13,6 +13,9 @@ class Knobs:
     """The operator's choices, under their settings' names. The worker derives those left None."""
 
     dtype: str = "auto"
+    load_format: Literal["safetensors", "dummy"] = "safetensors"
+    enforce_eager: bool | None = None
+    cuda_graph_max_bs: int | None = None
     cpu_threads: int | None = None
     itl_slo_ms: float | None = None
     max_num_batched_tokens: int | None = None
@@ -42,6 +45,7 @@ class WorkerConfig:
     device: Literal["cpu", "cuda"]
     cores: int  # Its share of the node's.
     workers_on_node: int
+    workers_on_gpu: int
     links: int
     host: str  # The address that its own sockets listen on.
     router_address: str

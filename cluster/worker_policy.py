@@ -1,7 +1,8 @@
 """All that a worker decides: both roles over one scheduler. Pure.
 
 Messages go in at any time. `plan` starts a step, which `commit` or `out_of_memory` ends, and
-`drain` returns what has to be sent or moved as a result.
+`drain` returns what has to be sent or moved as a result. A second step may be planned while the
+first runs.
 """
 
 from dataclasses import dataclass
@@ -9,16 +10,16 @@ from dataclasses import dataclass
 from cluster.messages import Cancel, Event, Notice, Reserve, Role, Status, Submit
 from decode_worker.batch_control import BatchControl
 from decode_worker.role import DecodeRole
-from engine.scheduling.budget import MIN_CHUNK_TOKENS, Budget, StepLimits
+from engine.scheduling.budget import MIN_CHUNK_TOKENS, Budget, Spent, StepLimits
 from engine.scheduling.cost import CostModel
 from engine.scheduling.plan import Plan
 from engine.scheduling.request import Sample
 from engine.scheduling.scheduler import PoolLimits, Scheduler
 from engine.scheduling.sequence import Sequence
-from kvtransfer.protocol import Announce, Grant, Transfer, TransferEnded
+from kvtransfer.protocol import Announce, FirstToken, Grant, Transfer, TransferEnded
 from prefill_worker.role import PrefillLimits, PrefillRole
 
-Input = Submit | Reserve | Cancel | Grant | Announce | TransferEnded
+Input = Submit | Reserve | Cancel | Grant | Announce | FirstToken | TransferEnded
 
 # A reservation waits out the prefill worker's whole queue, and a hold only the decode worker's.
 RESERVATION_TIMEOUTS = 10
@@ -63,43 +64,47 @@ class WorkerPolicy:
                 self.prefill.grant(message)
             case Announce():
                 self.decode.reservations.announce(message)
+            case FirstToken():
+                self.decode.reservations.first_token(message)
             case TransferEnded():
                 self.prefill.holds.transfer_ended(message)
-                self.decode.transfer_ended(message)
+                self.decode.reservations.transfer_ended(message)
 
     def plan(self, now_s: float) -> Plan:
         """The next step. If it is empty, call again after a message or at `next_deadline_s`."""
         self.prefill.holds.expire(now_s)
         self.decode.reservations.expire(now_s)
+        if self.scheduler.steps_running and not self.scheduler.can_all_decode(self.decode.running):
+            return []  # Preempting frees nothing until the running step has ended.
         self.decode.schedule_streams(self.prefill.give_way)
         self.scheduler.seats = min(self._seats_in_memory, self._batch.cap(self.scheduler.budget))
         self.decode.admit(now_s)
         self.decode.schedule_recomputes()
-        self.prefill.schedule(admitting=not self.decode.waiting)
-        return self.scheduler.plan()
+        for sequence in self.prefill.schedule(admitting=not self.decode.waiting):
+            self.decode.adopt(sequence)
+        return self.scheduler.start_step()
 
     def commit(self, samples: list[Sample], step_s: float, now_s: float) -> None:
-        for sequence, token in self.scheduler.commit(samples):
+        tokens, spent = self.scheduler.commit(samples)
+        for sequence, token in tokens:
             self._outbox.append(token)
             if token.finish_reason:
                 self._drop(sequence.id)
-            elif sequence in self.prefill:
-                self.prefill.finish(sequence, now_s)
-                if not sequence.leaving:
-                    self.decode.adopt(sequence)
-        self._learn_from(step_s)
+            elif sequence.leaving:
+                self.prefill.hold(sequence, now_s)
+        self.prefill.send_written()
+        self._learn_from(spent, step_s)
 
     def out_of_memory(self) -> bool:
-        """Undoes the step and makes the next one smaller. False if there is no smaller step."""
-        budget, sequences = self.scheduler.budget, len(self.scheduler.plan())
-        self.scheduler.roll_back()
-        self.prefill.requeue_unread()
+        """Undoes the only running step, and makes the next smaller. False if there is no smaller step."""
+        budget, (sequences, spent) = self.scheduler.budget, self.scheduler.roll_back()
+        self.prefill.roll_back()
         self._good_steps = 0
-        if not budget.is_minimal:
-            budget.prefill_ceiling = max(MIN_CHUNK_TOKENS, budget.prefill_tokens // 2)
+        if not spent.is_minimal:
+            budget.prefill_ceiling = max(MIN_CHUNK_TOKENS, spent.prefill_tokens // 2)
             self._say_once(
                 "prefill",
-                f"out of memory with {budget.prefill_tokens} prompt tokens in a step; retrying with "
+                f"out of memory with {spent.prefill_tokens} prompt tokens in a step; retrying with "
                 f"{budget.prefill_ceiling}. Lower --max-batch-prefill-tokens to avoid this.",
             )
             return True
@@ -139,24 +144,24 @@ class WorkerPolicy:
         self.prefill.cancel(request_id)
         self.decode.cancel(request_id)
 
-    def _learn_from(self, step_s: float) -> None:
+    def _learn_from(self, spent: Spent, step_s: float) -> None:
         budget, limits = self.scheduler.budget, self._limits
-        budget.close(step_s)
+        budget.observe(spent, step_s)
         self._good_steps += 1
         if self._good_steps % RECOVERY_STEPS == 0:
             budget.prefill_ceiling = min(2 * budget.prefill_ceiling, limits.step.max_batch_prefill_tokens)
             self._seats_in_memory = min(2 * self._seats_in_memory, limits.pool.max_num_seqs)
-        if not budget.streams:
+        if not spent.streams:
             return
-        if limits.step.chunking or not budget.prefill_tokens:
-            self._batch.observe(budget.streams, step_s)
-        too_slow = budget.is_minimal and 1000 * step_s > limits.step.itl_slo_ms
+        if limits.step.chunking or not spent.prefill_tokens:
+            self._batch.observe(spent.streams, step_s)
+        too_slow = spent.is_minimal and 1000 * step_s > limits.step.itl_slo_ms
         self._slow_steps = self._slow_steps + 1 if too_slow else 0
         if self._slow_steps == _SLOW_STEPS_TO_REPORT:
             self._say_once(
                 "target",
                 f"--itl-slo-ms {limits.step.itl_slo_ms:g} cannot be met: the smallest step for "
-                f"{budget.streams} stream(s) takes {1000 * step_s:.0f} ms. Prompts still advance by "
+                f"{spent.streams} stream(s) takes {1000 * step_s:.0f} ms. Prompts still advance by "
                 f"{MIN_CHUNK_TOKENS} tokens a step; a higher target would read them faster.",
             )
 

@@ -6,70 +6,88 @@ from dataclasses import dataclass
 from engine.scheduling.blocks import BLOCK_SIZE
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Sequence
-from kvtransfer.protocol import Announce, Grant, HandoffFailed, Received, Transfer, TransferEnded
+from kvtransfer.protocol import Announce, FirstToken, Grant, HandoffFailed, Received, Transfer, TransferEnded
 
 Output = Grant | Transfer | Received | HandoffFailed
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Reservation:
-    sequence: Sequence
+    sequence: Sequence  # With a pin for each transfer under way.
     deadline_s: float
+    size_bytes: int = 0
+    first_token_id: int | None = None
 
 
 class Reservations:
-    def __init__(self, scheduler: Scheduler, timeout_s: float, emit: Callable[[Output], None]) -> None:
-        self._scheduler, self._timeout_s, self._emit = scheduler, timeout_s, emit
-        self._granted: dict[int, _Reservation] = {}  # Oldest first.
-        self._receiving: dict[int, tuple[Sequence, Announce]] = {}
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        timeout_s: float,
+        emit: Callable[[Output], None],
+        adopt: Callable[[Sequence], None],
+    ) -> None:
+        self._scheduler, self._timeout_s, self._emit, self._adopt = scheduler, timeout_s, emit, adopt
+        self._open: dict[int, _Reservation] = {}  # Oldest first.
+        self._abandoned: dict[int, Sequence] = {}  # Until the transfers into them end.
 
     def __len__(self) -> int:
-        return len(self._granted) + len(self._receiving)
+        return len(self._open)
 
     def add(self, sequence: Sequence, link_id: int, now_s: float) -> None:
-        self._granted[sequence.id] = _Reservation(sequence, now_s + self._timeout_s)
+        self._open[sequence.id] = _Reservation(sequence, now_s + self._timeout_s)
         self._emit(Grant(sequence.id, link_id, sequence.computed_tokens // BLOCK_SIZE))
 
     def announce(self, announce: Announce) -> None:
         blocks = None
-        if reservation := self._granted.pop(announce.request_id, None):
-            sequence = reservation.sequence
-            first = sequence.computed_tokens // BLOCK_SIZE
-            blocks = tuple(sequence.blocks[first : first + announce.block_count])
-            sequence.pins += 1
-            self._receiving[sequence.id] = (sequence, announce)
+        if reservation := self._open.get(announce.request_id):
+            blocks = tuple(reservation.sequence.blocks[announce.first_block :][: announce.block_count])
+            reservation.sequence.pins += 1
         self._emit(Transfer(announce.request_id, announce.link_id, announce.block_count, blocks))
 
-    def transfer_ended(self, ended: TransferEnded) -> Sequence | None:
-        """The sequence, if its KV is now whole and somebody still wants it."""
-        if ended.request_id not in self._receiving:
-            return None
-        sequence, announce = self._receiving.pop(ended.request_id)
-        if ended.size_bytes is None:
-            self._scheduler.release(sequence)
-            self._emit(HandoffFailed(sequence.id, "the link failed"))
-        else:
-            self._emit(Received(sequence.id, ended.size_bytes))
-        self._scheduler.unpin(sequence)
-        if not sequence.seated:
-            return None
-        sequence.computed_tokens = len(sequence.tokens)
-        self._scheduler.settle(sequence)
-        sequence.append(announce.first_token_id)
-        return sequence
+    def first_token(self, message: FirstToken) -> None:
+        if reservation := self._open.get(message.request_id):
+            reservation.first_token_id = message.token_id
+            self._start_if_whole(reservation)
+
+    def transfer_ended(self, ended: TransferEnded) -> None:
+        if reservation := self._open.get(ended.request_id):
+            self._scheduler.unpin(reservation.sequence)
+            if ended.size_bytes is None:
+                self._give_up(ended.request_id, "the link failed")
+            else:
+                reservation.size_bytes += ended.size_bytes
+                self._start_if_whole(reservation)
+        elif sequence := self._abandoned.pop(ended.request_id, None):
+            self._scheduler.unpin(sequence)
+            if sequence.pins:
+                self._abandoned[sequence.id] = sequence
 
     def cancel(self, request_id: int) -> None:
-        if reservation := self._granted.pop(request_id, None):
+        if reservation := self._open.pop(request_id, None):
             self._scheduler.release(reservation.sequence)
-        elif request_id in self._receiving:
-            self._scheduler.release(self._receiving[request_id][0])
+            if reservation.sequence.pins:
+                self._abandoned[request_id] = reservation.sequence
 
     @property
     def next_deadline_s(self) -> float | None:
-        return next((each.deadline_s for each in self._granted.values()), None)
+        return next((each.deadline_s for each in self._open.values()), None)
 
     def expire(self, now_s: float) -> None:
         while (deadline_s := self.next_deadline_s) is not None and deadline_s <= now_s:
-            request_id = next(iter(self._granted))
-            self.cancel(request_id)
-            self._emit(HandoffFailed(request_id, "the prefill worker sent nothing in time"))
+            self._give_up(next(iter(self._open)), "the prefill worker did not finish in time")
+
+    def _give_up(self, request_id: int, reason: str) -> None:
+        self.cancel(request_id)
+        self._emit(HandoffFailed(request_id, reason))
+
+    def _start_if_whole(self, reservation: _Reservation) -> None:
+        sequence = reservation.sequence
+        if reservation.first_token_id is None or sequence.pins:
+            return
+        del self._open[sequence.id]
+        self._emit(Received(sequence.id, reservation.size_bytes))
+        sequence.computed_tokens = len(sequence.tokens)
+        self._scheduler.settle(sequence, len(sequence.tokens))
+        sequence.append(reservation.first_token_id)
+        self._adopt(sequence)

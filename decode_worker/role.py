@@ -13,7 +13,6 @@ from decode_worker.reservations import Output, Reservations
 from engine.scheduling.queue import WaitingQueue
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Rank, Sequence
-from kvtransfer.protocol import TransferEnded
 
 
 class DecodeRole:
@@ -21,7 +20,7 @@ class DecodeRole:
         self, scheduler: Scheduler, reservation_timeout_s: float, emit: Callable[[Output], None]
     ) -> None:
         self._scheduler = scheduler
-        self.reservations = Reservations(scheduler, reservation_timeout_s, emit)
+        self.reservations = Reservations(scheduler, reservation_timeout_s, emit, self.adopt)
         self.running: list[Sequence] = []  # By rank.
         self.waiting = WaitingQueue()
         self.preemptions = 0
@@ -36,10 +35,6 @@ class DecodeRole:
     def adopt(self, sequence: Sequence) -> None:
         insort(self.running, sequence, key=attrgetter("rank"))
 
-    def transfer_ended(self, ended: TransferEnded) -> None:
-        if sequence := self.reservations.transfer_ended(ended):
-            self.adopt(sequence)
-
     def cancel(self, request_id: int) -> None:
         self.waiting.remove(request_id)
         self._link_of.pop(request_id, None)
@@ -53,8 +48,9 @@ class DecodeRole:
         """Opens the step. `give_way` frees the blocks of a prompt of later rank, if there is one."""
         add_decode, streams, context_tokens = self._scheduler.add_decode, 0, 0
         for sequence in self.running:  # Preemption shortens the list from its end.
-            length = len(sequence.tokens)
-            if length - sequence.computed_tokens > 1:
+            length = sequence.computed_tokens + 1
+            # Being recomputed, or the running step draws its last token.
+            if length < len(sequence.tokens) or length >= sequence.final_length:
                 continue
             while sequence.seated and not add_decode(sequence):
                 if not give_way(self.running[-1].rank):

@@ -1,10 +1,12 @@
 """A plan as the tensors that a model reads."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 import torch
 
+from engine.device import to_device
 from engine.scheduling.blocks import BLOCK_SIZE
 from engine.scheduling.plan import Plan
 
@@ -22,23 +24,28 @@ class Batch:
 
     @classmethod
     def of(cls, plan: Plan, device: torch.device) -> "Batch":
-        tables = np.zeros((len(plan), max(len(chunk.blocks) for chunk in plan)), np.int64)
         token_ids: list[int] = []
         positions: list[int] = []
-        owners: list[int] = []
+        slots: list[int] = []
         sampled_rows = []
-        for index, chunk in enumerate(plan):
-            tables[index, : len(chunk.blocks)] = chunk.blocks
+        for chunk in plan:
+            own = range(chunk.position, chunk.position + len(chunk.token_ids))
             token_ids += chunk.token_ids
-            positions += range(chunk.position, chunk.position + len(chunk.token_ids))
-            owners += [index] * len(chunk.token_ids)
+            positions += own
+            slots += [chunk.blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in own]
             if chunk.sampling:
                 sampled_rows.append(len(token_ids) - 1)
-        blocks, offsets = np.divmod(positions, BLOCK_SIZE)
-        slots = tables[owners, blocks] * BLOCK_SIZE + offsets
-        arrays = (token_ids, positions, slots, tables, sampled_rows)
-        ids, where, slot_ids, table_rows, rows = (
-            torch.from_numpy(np.asarray(each, np.int64)).to(device) for each in arrays
+        # One buffer makes one copy. Its parts start on 16 bytes, or Triton would compile for both cases.
+        lists, width = (token_ids, positions, slots, sampled_rows), max(len(chunk.blocks) for chunk in plan)
+        *starts, tables = accumulate((len(each) + len(each) % 2 for each in lists), initial=0)
+        host = np.zeros(tables + len(plan) * width, np.int64)
+        for start, values in zip(starts, lists, strict=True):
+            host[start : start + len(values)] = values
+        for start, chunk in zip(range(tables, len(host), width), plan, strict=True):
+            host[start : start + len(chunk.blocks)] = chunk.blocks
+        flat = to_device(host, torch.int64, device)
+        ids, where, slot_ids, rows = (
+            flat[at : at + len(each)] for at, each in zip(starts, lists, strict=True)
         )
         chunks = [(chunk.position, len(chunk.token_ids)) for chunk in plan]
-        return cls(ids, where, slot_ids, table_rows, rows, chunks)
+        return cls(ids, where, slot_ids, flat[tables:].view(-1, width), rows, chunks)

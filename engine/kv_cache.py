@@ -18,7 +18,8 @@ class KVCache:
 
     def __init__(self, spec: ModelSpec, blocks: int, dtype: torch.dtype, device: torch.device) -> None:
         self.spec = spec
-        shape = (2, spec.layers, blocks, spec.kv_heads, BLOCK_SIZE * spec.head_dim)
+        self.spare_block = blocks  # No sequence owns it, so padding may write to it.
+        shape = (2, spec.layers, blocks + 1, spec.kv_heads, BLOCK_SIZE * spec.head_dim)
         if device.type == "cpu":
             memory = torch.from_numpy(host.allocate(math.prod(shape) * dtype.itemsize))
             self.storage = memory.view(dtype).view(shape)

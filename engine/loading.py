@@ -1,43 +1,63 @@
-"""Loads a model onto a device, with the kernels that suit it."""
+"""Chooses the type and the kernels that suit a model on a device."""
 
+import os
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 
+from engine.errors import first_line
+from engine.kernels.checks import failed_checks
 from engine.kernels.interface import Kernels
 from engine.kernels.reference import ReferenceKernels
-from engine.models.checkpoint import Checkpoint
-from engine.models.llama import Llama
 from engine.models.spec import ModelSpec
 
 _CPU_VECTOR = 16  # The CPU kernels need the hidden size and the head size to be whole vectors.
 
 
 def choose_dtype(asked: str, spec: ModelSpec, device: torch.device) -> torch.dtype:
+    if asked == "auto" and device.type == "cpu":
+        return torch.float32
     if asked == "auto":
-        on_gpu = "float16" if spec.dtype == "float16" else "bfloat16"
-        asked = "float32" if device.type == "cpu" else on_gpu
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if native and spec.dtype != "float16" else torch.float16
     dtype: torch.dtype = getattr(torch, asked)
     return dtype
 
 
-def choose_kernels(spec: ModelSpec, device: torch.device, dtype: torch.dtype, threads: int) -> Kernels:
-    if device.type == "cpu" and not spec.hidden_size % _CPU_VECTOR and not spec.head_dim % _CPU_VECTOR:
-        from engine.kernels.cpu.kernels import CpuKernels  # Importing Numba takes half a second.
+def choose_kernels(
+    spec: ModelSpec, device: torch.device, dtype: torch.dtype, threads: int, warn: Callable[[str], None]
+) -> Kernels:
+    """TRITON_INTERPRET=1 puts a CPU on the GPU's path, for testing it."""
+    if device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1":
+        return _checked_triton(spec, device, dtype, warn)
+    if spec.hidden_size % _CPU_VECTOR or spec.head_dim % _CPU_VECTOR:
+        warn(
+            f"the hidden size or head size is no multiple of {_CPU_VECTOR}; using the slow reference kernels"
+        )
+        torch.set_num_threads(threads)
+        return ReferenceKernels(device, dtype)
+    from engine.kernels.cpu.kernels import CpuKernels  # Importing Numba takes half a second.
 
-        # Every thread that runs a parallel torch operator gets an OpenMP team of its own, and with
-        # more threads than cores OpenMP stops spinning between kernels, which slows every step.
-        torch.set_num_threads(1)
-        return CpuKernels(dtype, threads)
-    torch.set_num_threads(threads)
+    # Every thread that runs a parallel torch operator gets an OpenMP team of its own, and with more
+    # threads than cores OpenMP stops spinning between kernels, which slows every step.
+    torch.set_num_threads(1)
+    return CpuKernels(dtype, threads)
+
+
+def _checked_triton(
+    spec: ModelSpec, device: torch.device, dtype: torch.dtype, warn: Callable[[str], None]
+) -> Kernels:
+    try:
+        from engine.kernels.cuda.kernels import TritonKernels
+    except ImportError as error:
+        failures = {"importing Triton": first_line(error)}
+    else:
+        kernels = TritonKernels(device, dtype)
+        if not (failures := failed_checks(kernels, spec, dtype)):
+            return kernels
+    warn(
+        "THE TRITON KERNELS FAILED THEIR CHECK, so this worker uses the reference kernels, which are right "
+        f"but many times slower. {'; '.join(f'{name}: {why}' for name, why in failures.items())}. "
+        "`twinpool doctor` has more."
+    )
     return ReferenceKernels(device, dtype)
-
-
-def load_model(
-    spec: ModelSpec,
-    shards: list[Path],
-    kernels: Kernels,
-    progress: Callable[[float], None] = lambda share: None,
-) -> Llama:
-    return Llama(spec, Checkpoint(shards, progress), kernels)

@@ -15,6 +15,7 @@ class MemoryBudget:
     weights: int
     runtime: int  # Python and torch on a CPU; the CUDA context and other processes on a GPU.
     activations: int
+    graphs: int
     links: int
     utilization: float
     static_fraction: float | None = None  # A limit on weights and pool alone.
@@ -25,7 +26,7 @@ class MemoryBudget:
 
     @property
     def room(self) -> int:
-        room = self.allowed - self.weights - self.runtime - self.activations - self.links
+        room = self.allowed - sum(self._uses.values())
         if self.static_fraction is not None:
             room = min(room, int(self.total * self.static_fraction) - self.weights)
         return room
@@ -47,4 +48,6 @@ class MemoryBudget:
 
     @property
     def _uses(self) -> dict[str, int]:
-        return {name: getattr(self, name) for name in ("weights", "runtime", "activations", "links")}
+        return {
+            name: getattr(self, name) for name in ("weights", "runtime", "activations", "graphs", "links")
+        }

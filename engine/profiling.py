@@ -15,7 +15,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from engine.cache_home import cache_home
-from engine.kv_cache import KVCache
+from engine.kv_cache import KVCache, block_bytes
 from engine.models.llama import Llama
 from engine.runner import Runner
 from engine.scheduling.blocks import blocks_for
@@ -24,26 +24,32 @@ from engine.scheduling.plan import Chunk, Plan
 from engine.scheduling.request import SamplingParams
 
 PROFILE_FORMAT = 1
-_SCRATCH_BLOCKS = 160
 _LONG_STEP_S = 0.7  # A series of growing steps ends at the first that takes this long.
+_GREEDY = SamplingParams()
 _COSTLIEST_SAMPLING = SamplingParams(temperature=1.0, top_p=0.9, logprobs=20)
 
 
 def warm_up(model: Llama, dtype: torch.dtype) -> None:
     """Compiles the kernels, or loads them from the cache."""
-    runner = _scratch_runner(_one_layer(model), dtype)
-    for _ in range(2):  # The first step of a size is recorded, and the second replayed.
-        runner.run(_plan([(0, 1)], SamplingParams()))
+    runner = Runner(short := _one_layer(model), scratch_cache(short, dtype))
+    for _ in range(2):  # On a CPU, the first step of a size is recorded and the second replayed.
+        runner.run(synthetic_plan([(0, 1)], runner.cache, _COSTLIEST_SAMPLING))
 
 
-def step_costs(model: Llama, dtype: torch.dtype, largest_chunk: int, machine: str) -> tuple[CostModel, bool]:
+def step_costs(runner: Runner, largest_chunk: int, machine: str) -> tuple[CostModel, bool]:
     """The cost model, and whether an earlier start with the same model and machine measured it."""
-    identity = (model.spec, dtype, type(model.kernels).__name__, largest_chunk, machine, torch.__version__)
+    how = (
+        runner.cache.storage.dtype,
+        type(runner.model.kernels).__name__,
+        bool(runner.graphs),
+        torch.__version__,
+    )
+    identity = (runner.model.spec, how, largest_chunk, machine)
     name = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
     path = cache_home() / "profiles" / f"{name}.json"
     if cost := _read_profile(path):
         return cost, True
-    cost = CostModel.fit(_time_steps(_scratch_runner(model, dtype), largest_chunk))
+    cost = CostModel.fit(_time_steps(runner, largest_chunk))
     with suppress(OSError):  # A read-only home costs a profile at each start.
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps({"format": PROFILE_FORMAT, "cost": dataclasses.asdict(cost)}))
@@ -70,10 +76,12 @@ def _time_steps(runner: Runner, largest_chunk: int) -> list[tuple[Shape, float]]
             for tokens in sorted({16, max(16, largest_chunk // 32), max(16, largest_chunk // 8)})
         ],
     ]
+    if runner.model.kernels.device.type == "cuda":
+        series.append([[(32, 1)] * 128, [(1024, 1)] * 64, [(16384, 512)]])
     timings = []
     for shapes in series:
         for shape in shapes:
-            plan, times = _plan(shape, SamplingParams()), list[float]()
+            plan, times = synthetic_plan(shape, runner.cache), list[float]()
             while len(times) < 3 and sum(times) < _LONG_STEP_S / 2:
                 start = time.perf_counter()
                 runner.run(plan)
@@ -90,8 +98,8 @@ def activation_peak_bytes(
     """The memory that the largest step needs beside weights and KV. Every layer reuses the same."""
     deep = min(256, prefill_tokens, context_length)
     shape = [(0, prefill_tokens - deep), (context_length - deep, deep), *[(0, 1)] * (sequences - 1)]
-    plan = _plan([chunk for chunk in shape if chunk[1]], _COSTLIEST_SAMPLING)
-    runner = _scratch_runner(_one_layer(model), dtype)
+    runner = Runner(short := _one_layer(model), scratch_cache(short, dtype))
+    plan = synthetic_plan([chunk for chunk in shape if chunk[1]], runner.cache, _COSTLIEST_SAMPLING)
     return peak_bytes(lambda: runner.run(plan), model.kernels.device)
 
 
@@ -132,17 +140,23 @@ def _one_layer(model: Llama) -> Llama:
     return short
 
 
-def _scratch_runner(model: Llama, dtype: torch.dtype) -> Runner:
-    cache = KVCache(model.spec, _SCRATCH_BLOCKS, dtype, model.kernels.device)
+def scratch_cache(model: Llama, dtype: torch.dtype) -> KVCache:
+    """Enough that reading it is bound by memory and not by a cache, as the real pool will be."""
+    device, blocks = model.kernels.device, 160
+    if device.type == "cuda":
+        blocks = max(1, min(1024, torch.cuda.mem_get_info(device)[0] // 4 // block_bytes(model.spec, dtype)))
+    cache = KVCache(model.spec, blocks, dtype, device)
     cache.storage.zero_()
-    return Runner(model, cache)
+    return cache
 
 
-def _plan(shape: Shape, sampling: SamplingParams) -> Plan:
-    """Tables wrap around the scratch cache, so a step of any size runs before the pool is sized."""
-    plan, used = [], 0
+def synthetic_plan(shape: Shape, cache: KVCache, sampling: SamplingParams = _GREEDY) -> Plan:
+    """Tables wrap around the cache, so a step of any size runs before the pool is sized."""
+    plan: Plan = []
+    used = 0
     for position, tokens in shape:
-        blocks = [(used + index) % _SCRATCH_BLOCKS for index in range(blocks_for(position + tokens))]
+        blocks = [(used + index) % cache.spare_block for index in range(blocks_for(position + tokens))]
         used += len(blocks)
-        plan.append(Chunk(0, [0] * tokens, position, blocks, sampling))
+        token_ids = [(used + index) % cache.spec.vocab_size for index in range(tokens)]
+        plan.append(Chunk(len(plan), token_ids, position, blocks, sampling))
     return plan

@@ -6,11 +6,12 @@ in any batch, on any worker and after a recompute.
 
 import hashlib
 import struct
-from dataclasses import replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
+from engine.device import to_device, to_host
 from engine.scheduling.request import Sample, SamplingParams
 
 GREEDY_BELOW = 1e-5  # A smaller temperature would overflow, so it acts as its limit.
@@ -23,31 +24,46 @@ def uniform(seed: int, position: int) -> float:
     return (int.from_bytes(digest, "little") >> 11) / (1 << 53)
 
 
-def sample(logits: torch.Tensor, params: list[SamplingParams], positions: list[int]) -> list[Sample]:
+@dataclass(frozen=True)
+class Drawn:
+    """The copies to the host are queued, so `samples` is valid once the device has caught up."""
+
+    token_ids: torch.Tensor  # On the device, where the next step can read them at once.
+    host_token_ids: torch.Tensor
+    # For each group of rows: which, the chosen tokens' logprobs, the likeliest tokens and theirs.
+    logprobs: list[tuple[list[int], torch.Tensor, torch.Tensor, torch.Tensor]]
+    params: list[SamplingParams]
+
+    def samples(self) -> list[Sample]:
+        samples = [Sample(token_id) for token_id in self.host_token_ids.tolist()]
+        for rows, *columns in self.logprobs:
+            for row, own, ids, values in zip(rows, *(each.tolist() for each in columns), strict=True):
+                count = self.params[row].logprobs
+                samples[row] = Sample(samples[row].token_id, own, tuple(ids[:count]), tuple(values[:count]))
+        return samples
+
+
+def sample(logits: torch.Tensor, params: list[SamplingParams], positions: list[int]) -> Drawn:
     """`logits` is [rows, vocab_size], and `positions` are those of the tokens to be chosen."""
-    on_cpu = logits.device.type == "cpu"
-    logits = logits.float()
+    device = logits.device
     # On a CPU, NumPy's argmax and sort are vectorised and torch's are not.
-    chosen = torch.from_numpy(logits.numpy().argmax(1)) if on_cpu else logits.argmax(1)
+    chosen = torch.from_numpy(logits.float().numpy().argmax(1)) if device.type == "cpu" else logits.argmax(1)
     for rows in _groups([row for row, each in enumerate(params) if each.temperature >= GREEDY_BELOW]):
-        draws = [uniform(params[row].seed, positions[row]) for row in rows]
-        chosen[rows] = _draw(logits[rows], [params[row] for row in rows], draws)
-    samples = [Sample(token_id) for token_id in chosen.tolist()]
+        index, draws = (
+            to_device(rows, torch.int64, device),
+            [uniform(params[row].seed, positions[row]) for row in rows],
+        )
+        chosen.index_copy_(0, index, _draw(logits[index].float(), [params[row] for row in rows], draws))
+    reports = []
     for rows in _groups([row for row, each in enumerate(params) if each.logprobs is not None]):
-        logprobs = logits[rows].log_softmax(1).nan_to_num_(_LOWEST_LOGPROB).clamp_(min=_LOWEST_LOGPROB)
-        own = logprobs.gather(1, chosen[rows, None])[:, 0].tolist()
+        index = to_device(rows, torch.int64, device)
+        logprobs = (
+            logits[index].float().log_softmax(1).nan_to_num_(_LOWEST_LOGPROB).clamp_(min=_LOWEST_LOGPROB)
+        )
         top = logprobs.topk(min(max(params[row].logprobs or 0 for row in rows), logits.shape[1]))
-        for row, logprob, ids, values in zip(
-            rows, own, top.indices.tolist(), top.values.tolist(), strict=True
-        ):
-            count = params[row].logprobs
-            samples[row] = replace(
-                samples[row],
-                logprob=logprob,
-                top_token_ids=tuple(ids[:count]),
-                top_logprobs=tuple(values[:count]),
-            )
-    return samples
+        own = logprobs.gather(1, chosen[index][:, None])[:, 0]
+        reports.append((rows, to_host(own), to_host(top.indices), to_host(top.values)))
+    return Drawn(chosen, to_host(chosen), reports, params)
 
 
 def _groups(rows: list[int]) -> list[list[int]]:
@@ -59,7 +75,7 @@ def _draw(logits: torch.Tensor, params: list[SamplingParams], draws: list[float]
     vocab_size = logits.shape[1]
 
     def column(values: list[float] | list[int], dtype: torch.dtype) -> torch.Tensor:
-        return torch.tensor(values, dtype=dtype, device=logits.device)[:, None]
+        return to_device(values, dtype, logits.device)[:, None]
 
     temperature = column([each.temperature for each in params], torch.float32)
     weights = logits.sub_(logits.amax(1, keepdim=True)).div_(temperature).exp_()

@@ -25,6 +25,14 @@ _SENDER, _RECEIVER = 0, 1
 _TAG = 0
 
 
+def prepare_process(shares_gpu: bool) -> None:
+    """Call it before CUDA is first used."""
+    # Streams that share a hardware queue wait for each other, and a step must not wait for a peer.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+    if shares_gpu:  # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
+        os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{os.getpid()}"
+
+
 def open_rendezvous(host: str) -> dist.TCPStore:
     """The store at which senders find this worker. Left to bind itself, it listens everywhere."""
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -45,8 +53,9 @@ class Channel:
         rank = _SENDER if order.sending else _RECEIVER
         self._group = (_nccl_group if device.type == "cuda" else _gloo_group)(store, rank, host, timeout)
 
-    def move(self, tensor: torch.Tensor, timeout_s: float = PIECE_TIMEOUT_S) -> None:
+    def move(self, tensor: torch.Tensor, timeout_s: float | None = None) -> None:
         """Sends or fills a contiguous tensor. Raises if the peer is gone or late."""
+        timeout_s = timeout_s or PIECE_TIMEOUT_S
         if self._sending:
             work = self._group.send([tensor], _RECEIVER, _TAG)
         else:
@@ -81,4 +90,6 @@ def _nccl_group(store: dist.Store, rank: int, host: str, timeout: timedelta) -> 
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     options: Any = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
     options.config.blocking, options._timeout = 0, timeout
+    # Few enough multiprocessors that every link's kernel can run beside the others and the step.
+    options.config.min_ctas, options.config.max_ctas = 1, 8
     return dist.ProcessGroupNCCL(store, rank, 2, options)

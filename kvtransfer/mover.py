@@ -1,4 +1,8 @@
-"""Runs a worker's links, each on a thread of its own, beside the step loop."""
+"""Runs a worker's links, each on a thread of its own, beside the step loop.
+
+A link goes one way and shares no thread, stream or communicator with another, so two workers can
+send to each other at once.
+"""
 
 import threading
 from collections.abc import Callable
@@ -7,24 +11,30 @@ from queue import SimpleQueue
 
 import torch
 
+from engine.device import LayerProgress
 from engine.errors import first_line
+from engine.kernels.interface import Kernels
+from engine.kv_cache import KVCache
 from kvtransfer.channel import CONNECT_TIMEOUT_S, Channel, open_rendezvous
 from kvtransfer.packing import Packer
 from kvtransfer.protocol import Connect, LinkDown, LinkUp, Transfer, TransferEnded
 
 Report = Callable[[LinkUp | LinkDown | TransferEnded], None]
+_Job = tuple[Transfer, LayerProgress | None]
 
 
 class Mover:
     """Its methods never block. `report` is called from the links' threads."""
 
-    def __init__(self, storage: torch.Tensor, host: str, report: Report) -> None:
-        self._storage, self._host, self._report = storage, host, report
+    def __init__(self, cache: KVCache, kernels: Kernels, host: str, report: Report) -> None:
+        self._cache, self._kernels, self._host, self._report = cache, kernels, host, report
         self.rendezvous = open_rendezvous(host)
         self._links: dict[int, _LinkThread] = {}
 
     def connect(self, order: Connect) -> None:
-        link = self._links[order.link_id] = _LinkThread(order, self._storage, self._host, self._report)
+        link = self._links[order.link_id] = _LinkThread(
+            order, self._cache, self._kernels, self._host, self._report
+        )
         link.start()
 
     def disconnect(self, link_id: int) -> None:
@@ -32,20 +42,32 @@ class Mover:
             link.cut.set()
             link.queue.put(None)
 
-    def start(self, transfer: Transfer) -> bool:
+    def close(self) -> None:
+        """Cuts every link and, unlike the rest, waits until their threads have ended."""
+        for link_id, link in list(self._links.items()):
+            self.disconnect(link_id)
+            link.join()
+
+    def start(self, transfer: Transfer, progress: LayerProgress | None = None) -> bool:
         """False if the link is gone, and no `TransferEnded` will be reported."""
         if link := self._links.get(transfer.link_id):
-            link.queue.put(transfer)
+            link.queue.put((transfer, progress))
         return link is not None
 
 
 class _LinkThread(threading.Thread):
-    def __init__(self, order: Connect, storage: torch.Tensor, host: str, report: Report) -> None:
+    def __init__(self, order: Connect, cache: KVCache, kernels: Kernels, host: str, report: Report) -> None:
         super().__init__(name=f"link-{order.link_id}", daemon=True)
-        self._order, self._storage, self._host, self._report = order, storage, host, report
-        self.queue: SimpleQueue[Transfer | None] = SimpleQueue()
+        self._order, self._cache, self._kernels, self._host, self._report = (
+            order,
+            cache,
+            kernels,
+            host,
+            report,
+        )
+        self.queue: SimpleQueue[_Job | None] = SimpleQueue()
         self.cut = threading.Event()
-        self._current: Transfer | None = None
+        self._current: _Job | None = None
 
     def run(self) -> None:
         try:
@@ -56,13 +78,13 @@ class _LinkThread(threading.Thread):
         else:
             if self._current is None:
                 return
-        transfer = self._current or self.queue.get()
-        while transfer:
-            self._report(TransferEnded(transfer.request_id, None))
-            transfer = self.queue.get()
+        job = self._current or self.queue.get()
+        while job:
+            self._report(TransferEnded(job[0].request_id, None))
+            job = self.queue.get()
 
     def _carry(self, stack: ExitStack) -> None:
-        device, stream = self._storage.device, None
+        device, stream = self._kernels.device, None
         if device.type == "cuda":
             torch.cuda.set_device(device)
             stream = torch.cuda.Stream(device)
@@ -70,15 +92,19 @@ class _LinkThread(threading.Thread):
             stack.callback(stream.synchronize)
         channel = Channel(self._order, self._host, device, self.cut)
         stack.callback(channel.close)
-        packer = Packer(self._storage)
+        packer = Packer(self._cache, self._kernels)
         # NCCL connects at the first send, which should not be a request's.
-        channel.move(self._storage.new_zeros(1), CONNECT_TIMEOUT_S)
+        channel.move(self._cache.storage.new_zeros(1), CONNECT_TIMEOUT_S)
         self._report(LinkUp(self._order.link_id))
         while True:
-            transfer = self._current = self.queue.get()
-            if transfer is None or self.cut.is_set():
+            job = self._current = self.queue.get()
+            if job is None or self.cut.is_set():
                 return
-            (packer.send if self._order.sending else packer.receive)(transfer, channel.move)
+            transfer, progress = job
+            if self._order.sending:
+                packer.send(transfer, channel.move, progress)
+            else:
+                packer.receive(transfer, channel.move)
             if stream:
                 stream.synchronize()
             self._current = None

@@ -1,44 +1,54 @@
 """Gathers scattered blocks into contiguous pieces for the wire, and scatters them again."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
+from engine.device import LayerProgress, to_device
+from engine.kernels.interface import Kernels
+from engine.kv_cache import KVCache
 from kvtransfer.protocol import Transfer
 
-PIECE_BYTES = 16 << 20  # The staging memory of one link, however long the prompt.
-_BLOCKS = 2  # The dimension of the cache's storage that counts blocks.
+PIECE_BYTES = 32 << 20  # The staging memory of one link, however long the prompt.
+# A transfer's layers go in at least this many groups. One group is left when its step ends.
+LAYER_GROUPS = 8
 
-
-def staging_bytes(block_bytes: int) -> int:
-    return max(1, PIECE_BYTES // block_bytes) * block_bytes
+Move = Callable[[torch.Tensor], None]
 
 
 class Packer:
-    def __init__(self, storage: torch.Tensor) -> None:
-        self._storage = storage
-        block = storage.select(_BLOCKS, 0)
-        self.block_bytes, self._block_values = block.nbytes, block.numel()
-        self._piece_blocks = staging_bytes(block.nbytes) // block.nbytes
-        self._staging = storage.new_empty(self._piece_blocks * block.numel())
+    """Both ends cut a transfer into the same pieces, since they know its size and the model."""
 
-    def send(self, transfer: Transfer, move: Callable[[torch.Tensor], None]) -> None:
-        for start in range(0, transfer.block_count, self._piece_blocks):
-            piece = self._piece(transfer, start)
-            move(torch.index_select(self._storage, _BLOCKS, self._ids(transfer, start), out=piece))
+    def __init__(self, cache: KVCache, kernels: Kernels) -> None:
+        self._storage, self._kernels = cache.storage, kernels
+        self.block_bytes = cache.storage[:, :, 0].nbytes
+        unit = cache.storage[:, 0, 0]  # One layer of one block.
+        self._units, self._unit_values = max(1, PIECE_BYTES // unit.nbytes), unit.numel()
+        self._staging = cache.storage.new_empty(self._units * unit.numel())
 
-    def receive(self, transfer: Transfer, move: Callable[[torch.Tensor], None]) -> None:
-        for start in range(0, transfer.block_count, self._piece_blocks):
-            piece = self._piece(transfer, start)
+    def send(self, transfer: Transfer, move: Move, progress: LayerProgress | None) -> None:
+        for layers, ids, piece in self._pieces(transfer):
+            if progress:
+                progress.wait(layers.stop)
+            self._kernels.copy_blocks(self._storage[:, layers], ids, piece, gather=True)
+            move(piece)
+
+    def receive(self, transfer: Transfer, move: Move) -> None:
+        for layers, ids, piece in self._pieces(transfer):
             move(piece)
             if transfer.blocks is not None:
-                self._storage.index_copy_(_BLOCKS, self._ids(transfer, start), piece)
+                self._kernels.copy_blocks(self._storage[:, layers], ids, piece, gather=False)
 
-    def _piece(self, transfer: Transfer, start: int) -> torch.Tensor:
-        shape = list(self._storage.shape)
-        shape[_BLOCKS] = min(self._piece_blocks, transfer.block_count - start)
-        return self._staging[: shape[_BLOCKS] * self._block_values].view(shape)
-
-    def _ids(self, transfer: Transfer, start: int) -> torch.Tensor:
-        blocks = (transfer.blocks or ())[start : start + self._piece_blocks]
-        return torch.tensor(blocks, device=self._storage.device)
+    def _pieces(self, transfer: Transfer) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
+        _, total, _, *inner = self._storage.shape
+        blocks = transfer.blocks or (0,) * transfer.block_count
+        runs = [
+            to_device(blocks[start : start + self._units], torch.int64, self._storage.device)
+            for start in range(0, len(blocks), self._units)
+        ]
+        depth = max(1, min(self._units // len(blocks), total // LAYER_GROUPS))
+        for first in range(0, total, depth):
+            layers = min(depth, total - first)
+            for ids in runs:
+                piece = self._staging[: layers * len(ids) * self._unit_values]
+                yield slice(first, first + layers), ids, piece.view(2, layers, len(ids), *inner)

@@ -4,9 +4,10 @@
         <------------ Submit --------- | --------- Reserve ----------->
         reads the prompt               |           takes a seat and blocks
         <------------------------- Grant ------------------------------
-        ------- first token --------> |
-        ------------------------- Announce --------------------------->
+        ------------------------- Announce --------------------------->   for each chunk
         =========================== KV ===============================>
+        ------- first token --------> |
+        ------------------------ FirstToken -------------------------->
         frees its blocks               | <-------- Received -----------
 
 A link carries KV one way, and matches sends to receives by order alone. So an announced transfer is
@@ -30,8 +31,17 @@ class Grant:
 class Announce:
     request_id: int
     link_id: int
+    first_block: int
     block_count: int
-    first_token_id: int
+
+
+@dataclass(frozen=True, slots=True)
+class FirstToken:
+    """Follows the last `Announce`. The receiver may go on once those transfers have ended."""
+
+    request_id: int
+    link_id: int
+    token_id: int
 
 
 # From a worker to the router.
@@ -85,6 +95,7 @@ class Transfer:
     link_id: int
     block_count: int
     blocks: tuple[int, ...] | None  # To read or to write. None receives and discards.
+    during_step: bool = False  # The step just planned writes the blocks, so each layer waits for it.
 
 
 @dataclass(frozen=True, slots=True)

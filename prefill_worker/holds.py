@@ -1,14 +1,20 @@
-"""Prompts that are read, and whose blocks stay until they have crossed to the decode worker."""
+"""Sends a prompt's KV to the decode worker, and holds it for as long as that takes.
 
+With a grant, blocks leave as each chunk fills them, and the last chunk's leave layer by layer while
+its step still runs. Earlier chunks do not, since the next chunk hides them anyway, and a receiver
+that waits for a layer keeps a kernel spinning on its GPU.
+"""
+
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from engine.scheduling.blocks import blocks_for
+from engine.scheduling.blocks import BLOCK_SIZE, blocks_for
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Sequence
-from kvtransfer.protocol import Announce, Grant, HandoffFailed, Transfer, TransferEnded
+from kvtransfer.protocol import Announce, FirstToken, Grant, HandoffFailed, Transfer, TransferEnded
 
-Output = Announce | Transfer | HandoffFailed
+Output = Announce | FirstToken | Transfer | HandoffFailed
 
 
 @dataclass(frozen=True)
@@ -17,36 +23,61 @@ class _Hold:
     deadline_s: float
 
 
+@dataclass
+class _Outgoing:
+    grant: Grant
+    next_block: int
+    unsure_from: int | None = None  # The first block that left during a step.
+
+
 class Holds:
     """A held prompt keeps its seat and blocks. That is how a full decode pool slows prefill down."""
 
     def __init__(self, scheduler: Scheduler, timeout_s: float, emit: Callable[[Output], None]) -> None:
         self._scheduler, self._timeout_s, self._emit = scheduler, timeout_s, emit
-        self.early_grants: dict[int, Grant] = {}  # For prompts that are not read yet.
-        self.sending: dict[int, Sequence] = {}
-        self._ungranted: dict[int, _Hold] = {}  # Oldest first.
+        self._granted: dict[int, _Outgoing] = {}  # Prompts that are not read to the end.
+        self._ungranted: dict[int, _Hold] = {}  # Prompts that are, oldest first.
+        self._sending: dict[int, deque[Sequence]] = {}  # One entry for each transfer under way.
 
-    def __len__(self) -> int:
-        return len(self._ungranted) + len(self.sending)
+    def is_granted(self, sequence: Sequence) -> bool:
+        return sequence.id in self._granted
+
+    def grant(self, grant: Grant, unread: bool) -> None:
+        hold = self._ungranted.pop(grant.request_id, None)
+        if hold or unread:
+            self._granted[grant.request_id] = _Outgoing(grant, grant.first_block)
+        if hold:
+            self._hand_over(hold.sequence)
+
+    def send_written(self, sequence: Sequence) -> None:
+        self._send(sequence, sequence.written_tokens // BLOCK_SIZE)
+
+    def send_during_step(self, sequence: Sequence) -> None:
+        """For a prompt whose last chunk has just been planned."""
+        self._send(sequence, blocks_for(len(sequence.tokens)), during_step=True)
+
+    def rewind(self, sequence: Sequence) -> None:
+        """What left during a step that failed may be garbage, so it will be sent again."""
+        if (outgoing := self._granted.get(sequence.id)) and outgoing.unsure_from is not None:
+            outgoing.next_block, outgoing.unsure_from = outgoing.unsure_from, None
 
     def add(self, sequence: Sequence, now_s: float) -> None:
-        if grant := self.early_grants.pop(sequence.id, None):
-            self._send(sequence, grant)
+        """Takes a prompt that has its first token."""
+        if self.is_granted(sequence):
+            self._hand_over(sequence)
         else:
             self._ungranted[sequence.id] = _Hold(sequence, now_s + self._timeout_s)
 
-    def grant(self, grant: Grant) -> None:
-        if hold := self._ungranted.pop(grant.request_id, None):
-            self._send(hold.sequence, grant)
-
     def transfer_ended(self, ended: TransferEnded) -> None:
-        if sequence := self.sending.pop(ended.request_id, None):
-            self._scheduler.unpin(sequence)
+        if pinned := self._sending.get(ended.request_id):
+            self._scheduler.unpin(pinned.popleft())
+            if not pinned:
+                del self._sending[ended.request_id]
             if ended.size_bytes is None:
-                self._emit(HandoffFailed(sequence.id, "the link failed"))
+                self._emit(HandoffFailed(ended.request_id, "the link failed"))
 
     def cancel(self, request_id: int) -> None:
-        self.early_grants.pop(request_id, None)
+        self._granted.pop(request_id, None)
         if hold := self._ungranted.pop(request_id, None):
             self._scheduler.release(hold.sequence)
 
@@ -64,7 +95,7 @@ class Holds:
         They are when holds fill this pool, while the decode worker keeps its room for a prompt that
         is still in this worker's queue.
         """
-        if self.sending or not self._ungranted or not self.early_grants:
+        if self._sending or not self._ungranted or not self._granted:
             return False
         self._give_up(next(reversed(self._ungranted)), "its blocks were needed for a granted prompt")
         return True
@@ -73,10 +104,19 @@ class Holds:
         self.cancel(request_id)
         self._emit(HandoffFailed(request_id, reason))
 
-    def _send(self, sequence: Sequence, grant: Grant) -> None:
-        blocks = tuple(sequence.blocks[grant.first_block : blocks_for(sequence.computed_tokens)])
-        self._emit(Announce(sequence.id, grant.link_id, len(blocks), sequence.tokens[-1]))
-        self._emit(Transfer(sequence.id, grant.link_id, len(blocks), blocks))
-        self.sending[sequence.id] = sequence
-        sequence.pins += 1
+    def _hand_over(self, sequence: Sequence) -> None:
+        self._send(sequence, blocks_for(sequence.written_tokens))
+        self._emit(FirstToken(sequence.id, self._granted.pop(sequence.id).grant.link_id, sequence.tokens[-1]))
         self._scheduler.release(sequence)
+
+    def _send(self, sequence: Sequence, end_block: int, during_step: bool = False) -> None:
+        outgoing = self._granted.get(sequence.id)
+        if not outgoing or end_block <= outgoing.next_block:
+            return
+        blocks, link_id = tuple(sequence.blocks[outgoing.next_block : end_block]), outgoing.grant.link_id
+        self._emit(Announce(sequence.id, link_id, outgoing.next_block, len(blocks)))
+        self._emit(Transfer(sequence.id, link_id, len(blocks), blocks, during_step))
+        outgoing.unsure_from = outgoing.next_block if during_step else None
+        outgoing.next_block = end_block
+        sequence.pins += 1
+        self._sending.setdefault(sequence.id, deque()).append(sequence)

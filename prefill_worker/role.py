@@ -49,26 +49,25 @@ class PrefillRole:
     def running(self) -> list[Sequence]:
         return self._short.running + self._long.running
 
-    def __contains__(self, sequence: Sequence) -> bool:
-        return sequence.id in self._lane_of
-
     def submit(self, sequence: Sequence) -> None:
         lane = self._lane_of[sequence.id] = self._lane_for(sequence)
         lane.waiting.push(sequence, self._key(sequence))
 
     def grant(self, grant: Grant) -> None:
-        if (lane := self._lane_of.get(grant.request_id)) is None:
-            self.holds.grant(grant)
-            return
-        self.holds.early_grants[grant.request_id] = grant
-        if sequence := lane.waiting.remove(grant.request_id):
+        lane = self._lane_of.get(grant.request_id)
+        self.holds.grant(grant, unread=lane is not None)
+        if lane and (sequence := lane.waiting.remove(grant.request_id)):
             lane.waiting.push(sequence, self._key(sequence))
+        self.send_written()
 
-    def finish(self, sequence: Sequence, now_s: float) -> None:
-        """Takes leave of a prompt that has its first token. One that decodes elsewhere is held."""
+    def send_written(self) -> None:
+        for sequence in self.running:
+            self.holds.send_written(sequence)
+
+    def hold(self, sequence: Sequence, now_s: float) -> None:
+        """Takes leave of a prompt that has its first token and decodes elsewhere."""
         self._lane_of.pop(sequence.id).running.remove(sequence)
-        if sequence.leaving:
-            self.holds.add(sequence, now_s)
+        self.holds.add(sequence, now_s)
 
     def cancel(self, request_id: int) -> None:
         self.holds.cancel(request_id)
@@ -85,14 +84,29 @@ class PrefillRole:
         self._restart(last)
         return True
 
-    def requeue_unread(self) -> None:
-        """After a step is rolled back, the prompts that it admitted wait again."""
+    def roll_back(self) -> None:
+        """After a step has failed, the prompts that it admitted wait again."""
         for sequence in self.running:
+            self.holds.rewind(sequence)
             if sequence.computed_tokens == sequence.cached_tokens:
                 self._restart(sequence)
 
-    def schedule(self, admitting: bool) -> None:
-        """Adds chunks to the step, after its decodes."""
+    def schedule(self, admitting: bool) -> list[Sequence]:
+        """Adds chunks to the step, after its decodes. Gives up those that end in it and decode here."""
+        ending_before = [sequence for sequence in self.running if not sequence.remaining_tokens]
+        self._serve_lanes(admitting)
+        staying = []
+        for sequence in self.running:
+            if sequence.remaining_tokens or sequence in ending_before:
+                continue
+            if sequence.leaving:
+                self.holds.send_during_step(sequence)
+            else:
+                self._lane_of.pop(sequence.id).running.remove(sequence)
+                staying.append(sequence)
+        return staying
+
+    def _serve_lanes(self, admitting: bool) -> None:
         self._admitting = admitting
         for lane in (self._long, self._short):
             self._correct_head(lane)
@@ -109,7 +123,7 @@ class PrefillRole:
         self._serve(second)
 
     def _serve(self, lane: _Lane) -> None:
-        group = list(lane.running)
+        group = [sequence for sequence in lane.running if sequence.remaining_tokens]
         while True:
             while len(group) < lane.width and (admitted := self._admit(lane, alone=not group)):
                 group.append(admitted)
@@ -154,7 +168,7 @@ class PrefillRole:
     def _restart(self, sequence: Sequence) -> None:
         self._lane_of[sequence.id].running.remove(sequence)
         self._scheduler.release(sequence)
-        self.submit(sequence)
+        self.submit(Sequence(sequence.request, sequence.leaving))  # A transfer may still pin the old one.
 
     def _lane_for(self, sequence: Sequence) -> _Lane:
         uncached = len(sequence.tokens) - self._scheduler.cached_tokens(sequence)
@@ -169,7 +183,7 @@ class PrefillRole:
 
     def _key(self, sequence: Sequence) -> Key:
         """A prompt that could only be held once it is read goes after those that can move on."""
-        return (sequence.leaving and sequence.id not in self.holds.early_grants, *sequence.rank)
+        return (sequence.leaving and not self.holds.is_granted(sequence), *sequence.rank)
 
     def _urgency(self, lane: _Lane) -> Key:
         candidates = [*lane.running, lane.waiting.head()]

@@ -9,7 +9,6 @@ import os
 import shlex
 import signal
 import socket
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from aiohttp import web
@@ -19,14 +18,13 @@ from cluster.launchers import Launcher
 from cluster.layout import Layout, Wishes, plan_layout
 from cluster.worker_config import Knobs
 from engine.errors import SetupError
-from engine.models.files import fetch_description, fetch_weights
-from engine.models.spec import ModelSpec
+from engine.models.files import fetch_weights
 from twinpool.http.app import build_app
 from twinpool.service import Service
-from twinpool.settings import Settings, flag
+from twinpool.settings import Settings
 
 if TYPE_CHECKING:
-    from twinpool.text.tokenizer import Tokenizer
+    from twinpool.model import Model
 
 log = logging.getLogger("twinpool")
 
@@ -34,8 +32,9 @@ log = logging.getLogger("twinpool")
 def run(settings: Settings) -> None:
     """Checks what is quick to check first, and downloads weights only for a model it can serve."""
     with _listen(settings.host, settings.port) as listener:
-        folder = fetch_description(settings.model)
-        spec, tokenizer = _describe(folder, settings)
+        from twinpool.model import describe_model  # It imports transformers, which takes seconds.
+
+        model = describe_model(settings)
         wishes, ray_address = settings.part(Wishes), os.environ.get("RAY_ADDRESS")
         with contextlib.closing(_launcher(settings, wishes, ray_address)) as launcher:
             layout = plan_layout(
@@ -44,11 +43,9 @@ def run(settings: Settings) -> None:
             log.info(
                 "%s on %d %s worker(s): %s", layout.mode, len(layout.seats), layout.device, layout.reason
             )
-            if any(node.is_here for node in layout.nodes):
+            if settings.load_format != "dummy" and any(node.is_here for node in layout.nodes):
                 fetch_weights(settings.model)  # Once, and with a progress bar.
-            all_here = all(node.is_here for node in layout.nodes)
-            source = str(folder) if all_here else settings.model
-            asyncio.run(_serve(settings, listener, layout, launcher, source, spec, tokenizer))
+            asyncio.run(_serve(settings, listener, layout, launcher, model))
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -60,19 +57,6 @@ def _listen(host: str, port: int) -> socket.socket:
         raise SetupError(
             f"cannot listen on {host}:{port}: {reason}; choose another --host or --port"
         ) from None
-
-
-def _describe(folder: Path, settings: Settings) -> tuple[ModelSpec, "Tokenizer"]:
-    from engine.models.config import read_spec  # These import transformers, which takes seconds.
-    from twinpool.text.tokenizer import Tokenizer
-
-    spec = read_spec(folder)
-    for name, room in (("max_model_len", 0), ("max_input_tokens", 1)):
-        if (asked := getattr(settings, name)) and asked + room > spec.context_length:
-            raise SetupError(
-                f"{flag(name)} {asked} is too large for the model's context of {spec.context_length} tokens"
-            )
-    return spec, Tokenizer(folder)
 
 
 def _launcher(settings: Settings, wishes: Wishes, ray_address: str | None) -> Launcher:
@@ -90,16 +74,14 @@ def _launcher(settings: Settings, wishes: Wishes, ray_address: str | None) -> La
 
 
 async def _serve(
-    settings: Settings,
-    listener: socket.socket,
-    layout: Layout,
-    launcher: Launcher,
-    source: str,
-    spec: ModelSpec,
-    tokenizer: "Tokenizer",
+    settings: Settings, listener: socket.socket, layout: Layout, launcher: Launcher, model: "Model"
 ) -> None:
     cluster = Cluster(layout, launcher)
-    service = Service(settings.model, spec.vocab_size, settings.max_input_tokens, tokenizer, cluster)
+    service = Service(
+        settings.model, model.spec.vocab_size, settings.max_input_tokens, model.tokenizer, cluster
+    )
+    all_here = all(node.is_here for node in layout.nodes)
+    source = str(model.folder) if model.folder and all_here else settings.model
     app = build_app(service, settings.max_concurrent_requests)
     # Cancelling the handler is how a client that leaves cancels its request.
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.5)
@@ -107,9 +89,9 @@ async def _serve(
 
     async def work() -> None:
         await web.SockSite(runner, listener, backlog=2048).start()
-        await cluster.start(source, spec, settings.part(Knobs))
+        await cluster.start(source, model.spec, settings.part(Knobs))
         gc.freeze()  # A full collection over the libraries' own objects would stall every stream.
-        _announce(settings, listener, tokenizer.has_chat_template)
+        _announce(settings, listener, model.tokenizer.has_chat_template)
         await cluster.supervise()
         raise SetupError("every worker has died")
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from cluster.cluster import Cluster
 from engine.scheduling.request import FinishReason, Request, Sample, SamplingParams
 from twinpool.errors import RequestError
+from twinpool.text.dummy import DummyTokenizer
 from twinpool.text.stream import Detokenizer, StopStrings
 
 if TYPE_CHECKING:
@@ -51,7 +52,7 @@ class Service:
     model: str
     vocab_size: int
     given_max_input_tokens: int | None
-    tokenizer: "Tokenizer"
+    tokenizer: "Tokenizer | DummyTokenizer"
     cluster: Cluster
 
     @property

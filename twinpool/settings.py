@@ -71,12 +71,16 @@ class Settings(BaseModel):
         "on this node.", "local for one worker, ray for several",
     )] = None
     device: Annotated[Literal["auto", "cpu", "cuda"], _Choice, About(
-        _CLUSTER, "auto is CUDA if there is a GPU. Each worker takes one.",
+        _CLUSTER, "auto is CUDA if there is a GPU. Workers that outnumber the GPUs share them.",
     )] = "auto"
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], _DType, About(
         _CLUSTER, "The type of weights and KV, and on a GPU of arithmetic; a CPU always computes in "
         "float32. auto is float32 on a CPU and 16 bits on a GPU.",
     )] = "auto"
+    load_format: Annotated[Literal["safetensors", "dummy"], _Choice, About(
+        _CLUSTER, "dummy makes random weights, for measuring speed. MODEL may then also be a built-in shape: "
+        "llama-3.1-8b, llama-3.1-70b or qwen3-0.6b.",
+    )] = "safetensors"
     cpu_threads: Annotated[Workers | None, About(
         _CLUSTER, "Threads for each worker's kernels.", "the node's cores, divided among its workers",
     )] = None
@@ -102,6 +106,11 @@ class Settings(BaseModel):
         _STEP, "How far chunks deep in a prompt shrink towards the time of the first: 0 not at all, "
         "1 fully.", "0.75",
     )] = None
+    cuda_graph_max_bs: Annotated[int | None, Field(ge=0, le=65536), About(
+        _STEP, "The largest decode batch that gets a CUDA graph. Graphs take memory from the KV pool.",
+        "--max-num-seqs, up to 256",
+    )] = None
+    enforce_eager: Annotated[bool | None, About(_STEP, "Use no CUDA graphs.", "off")] = None
 
     long_prefill_token_threshold: Annotated[int | None, Field(ge=0, lt=2**31), About(
         _LONG, "A prompt with more uncached tokens than this is long, and short ones may pass it.",

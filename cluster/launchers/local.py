@@ -20,18 +20,16 @@ class LocalLauncher:
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         count = torch.cuda.device_count()
-        self._free_gpus = visible.split(",")[:count] if visible else [str(index) for index in range(count)]
+        self._gpus = visible.split(",")[:count] if visible else [str(index) for index in range(count)]
 
     def nodes(self) -> list[Node]:
-        return [
-            Node(socket.gethostname(), "127.0.0.1", host.usable_cores(), len(self._free_gpus), is_here=True)
-        ]
+        return [Node(socket.gethostname(), "127.0.0.1", host.usable_cores(), len(self._gpus), is_here=True)]
 
     def launch(self, config: WorkerConfig, node: Node) -> None:
         # With -P and our own path, an `engine.py` in the user's folder does not replace the package.
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         if config.device == "cuda":
-            environment["CUDA_VISIBLE_DEVICES"] = self._free_gpus.pop(0)
+            environment["CUDA_VISIBLE_DEVICES"] = self._gpus[len(self._processes) // config.workers_on_gpu]
         process = self._processes[config.id] = subprocess.Popen(
             [sys.executable, "-P", "-m", worker_process.__name__],
             stdin=subprocess.PIPE,  # The config holds a secret, which arguments would show.

@@ -70,7 +70,7 @@ class RayLauncher:
         # Where workers outnumber cores, each claims a fraction of one.
         cpus = config.cores or 100 * node.cores // config.workers_on_node / 100
         placed = self._ray.remote(TwinpoolWorker).options(
-            num_gpus=int(on_gpu),
+            num_gpus=on_gpu * (100 // config.workers_on_gpu) / 100,
             num_cpus=min(1, cpus) if on_gpu else cpus,
             label_selector={"ray.io/node-id": node.id},
         )

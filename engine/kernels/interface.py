@@ -76,3 +76,6 @@ class Kernels(Protocol):
 
         `rope` is [tokens, head_dim]: cosines, then sines.
         """
+
+    def copy_blocks(self, cache: torch.Tensor, ids: torch.Tensor, piece: torch.Tensor, gather: bool) -> None:
+        """Gathers blocks of `cache`, [2, layers, blocks, ...], into `piece`, or scatters them back."""

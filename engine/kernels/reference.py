@@ -29,9 +29,7 @@ class ReferenceKernels:
         norm: Norm | None = None,
         gated: bool = False,
     ) -> Projection:
-        weight = weight.to(self.device, self.activation_dtype)
-        bias = None if bias is None else bias.to(weight)
-        norm = norm and Norm(norm.weight.to(weight), norm.eps)
+        weight, bias, norm = self._place(weight, bias, norm)
 
         def project(x: torch.Tensor, add_to: torch.Tensor | None = None) -> torch.Tensor:
             out = functional.linear(_normalize(x, norm), weight, bias)
@@ -69,6 +67,22 @@ class ReferenceKernels:
 
         for layer in layers:
             layer(hidden, attend)
+
+    def copy_blocks(self, cache: torch.Tensor, ids: torch.Tensor, piece: torch.Tensor, gather: bool) -> None:
+        if gather:
+            torch.index_select(cache, 2, ids, out=piece)
+        else:
+            cache.index_copy_(2, ids, piece)
+
+    def _place(
+        self, weight: torch.Tensor, bias: torch.Tensor | None, norm: Norm | None
+    ) -> tuple[torch.Tensor, torch.Tensor | None, Norm | None]:
+        weight = weight.to(self.device, self.activation_dtype)
+        return (
+            weight,
+            None if bias is None else bias.to(weight),
+            norm and Norm(norm.weight.to(weight), norm.eps),
+        )
 
 
 def _normalize(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:

@@ -15,7 +15,7 @@ _REDUNDANT = ("lm_head.weight", "rotary_emb.inv_freq")
 
 
 class Checkpoint:
-    def __init__(self, shards: list[Path], progress: Callable[[float], None]) -> None:
+    def __init__(self, shards: list[Path], progress: Callable[[float], None] = lambda share: None) -> None:
         self._unread: dict[str, Any] = {}
         for shard in shards:
             try:

@@ -1,5 +1,6 @@
 """Turns a checkpoint's config.json into a `ModelSpec`, or says why it cannot be served."""
 
+import copy
 import json
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from engine.errors import SetupError, first_line
+from engine.models.dummy import SHAPES
 from engine.models.spec import ModelSpec
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
@@ -25,6 +27,10 @@ def read_spec(folder: Path) -> ModelSpec:
         raise
     except Exception as error:  # transformers has no one type for a config that makes no sense.
         raise SetupError(f"cannot read the model's config.json: {first_line(error)}") from error
+
+
+def built_in_spec(name: str) -> ModelSpec:
+    return _spec(AutoConfig.for_model(**copy.deepcopy(SHAPES[name])))
 
 
 def _refuse_unsupported(raw: dict[str, Any]) -> None:

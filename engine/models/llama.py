@@ -6,14 +6,18 @@ Mistral adds a sliding window, Qwen2 biases, and Qwen3 a norm over each head's q
 import torch
 
 from engine.batch import Batch
+from engine.device import LayerProgress
 from engine.kernels.interface import Attention, AttentionLayer, Kernels, Norm, Projection
 from engine.kv_cache import KVCache
 from engine.models.checkpoint import Checkpoint
+from engine.models.dummy import RandomWeights
 from engine.models.spec import ModelSpec
 
 
 class Layer:
-    def __init__(self, index: int, spec: ModelSpec, weights: Checkpoint, kernels: Kernels) -> None:
+    def __init__(
+        self, index: int, spec: ModelSpec, weights: Checkpoint | RandomWeights, kernels: Kernels
+    ) -> None:
         prefix, hidden, inner = f"model.layers.{index}", spec.hidden_size, spec.intermediate_size
         q, kv = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
 
@@ -48,7 +52,7 @@ class Layer:
 
 
 class Llama:
-    def __init__(self, spec: ModelSpec, weights: Checkpoint, kernels: Kernels) -> None:
+    def __init__(self, spec: ModelSpec, weights: Checkpoint | RandomWeights, kernels: Kernels) -> None:
         self.spec, self.kernels = spec, kernels
         shape = (spec.vocab_size, spec.hidden_size)
         self.embeddings = kernels.embeddings(weights.take("model.embed_tokens.weight", *shape))
@@ -60,10 +64,13 @@ class Llama:
         weights.check_all_taken()
         self.frequencies = torch.tensor(spec.rope_frequencies, device=kernels.device)
 
-    def __call__(self, batch: Batch, cache: KVCache) -> torch.Tensor:
+    def __call__(self, batch: Batch, cache: KVCache, progress: LayerProgress | None = None) -> torch.Tensor:
         """Logits for the batch's sampled rows: [rows, vocab_size]."""
         angles = batch.positions[:, None] * self.frequencies
         rope = torch.cat((angles.cos(), angles.sin()), dim=1) * self.spec.rope_amplitude
         hidden = self.embeddings.index_select(0, batch.token_ids).to(self.kernels.activation_dtype)
-        self.kernels.run_layers(self.layers, hidden, batch, rope, cache)
+        for layers in [[layer] for layer in self.layers] if progress else [self.layers]:
+            self.kernels.run_layers(layers, hidden, batch, rope, cache)
+            if progress:
+                progress.layer_done()
         return self.head(hidden.index_select(0, batch.sampled_rows))

@@ -21,6 +21,18 @@ class StepLimits:
     dynamic_chunking_smooth_factor: float = 0.75
 
 
+@dataclass(frozen=True)
+class Spent:
+    streams: int
+    prefill_tokens: int
+    predicted_s: float
+
+    @property
+    def is_minimal(self) -> bool:
+        """Whether the step holds so little prompt that no smaller one would have been planned."""
+        return self.prefill_tokens <= MIN_CHUNK_TOKENS
+
+
 class Budget:
     """Decodes are charged first and always fit. Chunks share what they leave."""
 
@@ -52,14 +64,12 @@ class Budget:
         self.prefill_tokens += tokens
         self._predicted_s += self.cost.chunk_s(position, tokens)
 
-    def close(self, observed_s: float) -> None:
-        drift = self._chunk_drift if self.prefill_tokens else self._decode_drift
-        drift.observe(self._predicted_s, observed_s)
+    def spent(self) -> Spent:
+        return Spent(self.streams, self.prefill_tokens, self._predicted_s)
 
-    @property
-    def is_minimal(self) -> bool:
-        """Whether the step holds so little prompt that no smaller one would have been planned."""
-        return self.prefill_tokens <= MIN_CHUNK_TOKENS
+    def observe(self, spent: Spent, observed_s: float) -> None:
+        drift = self._chunk_drift if spent.prefill_tokens else self._decode_drift
+        drift.observe(spent.predicted_s, observed_s)
 
     @property
     def affordable_streams(self) -> float:

@@ -4,12 +4,13 @@ The roles decide who goes next. The scheduler keeps the accounts, and holds one 
 step or a transfer may touch are not freed until it ends.
 """
 
+from collections import deque
 from dataclasses import dataclass
 from typing import Literal
 
 from engine.scheduling.blocks import BLOCK_SIZE, BlockPool, blocks_for
-from engine.scheduling.budget import Budget
-from engine.scheduling.plan import Chunk, Plan
+from engine.scheduling.budget import Budget, Spent
+from engine.scheduling.plan import PENDING, Chunk, Plan
 from engine.scheduling.request import Sample, Token
 from engine.scheduling.sequence import Sequence
 
@@ -38,7 +39,8 @@ class Scheduler:
         self.pool = BlockPool(limits.kv_blocks)
         self.seats = limits.max_num_seqs  # Lowering this stops admissions and nothing else.
         self.seated = 0
-        self._step: list[tuple[Sequence, Chunk]] = []
+        self._step: list[tuple[Sequence, Chunk]] = []  # The one being planned.
+        self._running: deque[tuple[list[tuple[Sequence, Chunk]], Spent]] = deque()
         self._max_live_blocks = limits.kv_blocks
         if limits.sliding_window:
             most = window_blocks(limits.sliding_window, budget.limits.max_batch_prefill_tokens)
@@ -84,7 +86,8 @@ class Scheduler:
         sequence.seated, sequence.wanted_blocks = True, wanted
         sequence.blocks, sequence.first_block = [0] * first + blocks, first
         sequence.published_blocks = first + len(hits)
-        sequence.computed_tokens = sequence.cached_tokens = (first + len(hits)) * BLOCK_SIZE
+        sequence.cached_tokens = (first + len(hits)) * BLOCK_SIZE
+        sequence.computed_tokens = sequence.written_tokens = sequence.cached_tokens
         return True
 
     def release(self, sequence: Sequence) -> None:
@@ -97,19 +100,30 @@ class Scheduler:
         sequence.pins -= 1
         self._free_if_unused(sequence)
 
-    def settle(self, sequence: Sequence) -> None:
-        """Records that the KV of all computed tokens is written, and slides the window."""
-        full = sequence.computed_tokens // BLOCK_SIZE if self.limits.prefix_caching else 0
+    def settle(self, sequence: Sequence, written_tokens: int) -> None:
+        """Offers the blocks that are now full to the prefix cache, and slides the window."""
+        sequence.written_tokens = written_tokens
+        full = written_tokens // BLOCK_SIZE if self.limits.prefix_caching else 0
         for index in range(sequence.published_blocks, full):
             self.pool.publish(sequence.blocks[index], sequence.block_key(index))
             sequence.published_blocks = index + 1
-        first = self._first_visible_block(sequence.computed_tokens)
+        first = self._first_visible_block(written_tokens)
         if first > sequence.first_block:
             self.pool.give_back(sequence.blocks[sequence.first_block : first])
             sequence.first_block = first
             self._grow(sequence, sequence.wanted_blocks)
 
-    # One step
+    # Steps. One may be planned while the one before it runs.
+
+    @property
+    def steps_running(self) -> int:
+        return len(self._running)
+
+    def can_all_decode(self, sequences: list[Sequence]) -> bool:
+        """Whether there is a block for the next token of each."""
+        full = [each for each in sequences if each.computed_tokens == len(each.blocks) * BLOCK_SIZE]
+        in_window = (len(each.blocks) - each.first_block < self._max_live_blocks for each in full)
+        return len(full) <= self.pool.free and all(in_window)
 
     def add_decode(self, sequence: Sequence) -> bool:
         """Plans a sequence's last token, unless there is no block for it."""
@@ -122,48 +136,55 @@ class Scheduler:
         return True
 
     def add_chunk(self, sequence: Sequence, ways: int = 1) -> bool:
-        """Plans as much as the budget allows, maybe nothing. False if it has run out of blocks."""
+        """Plans as much as the budget allows, maybe nothing. False if it is stuck for a block."""
         position = sequence.computed_tokens
         tokens = self.budget.fit(position, sequence.remaining_tokens, ways)
         if tokens:
             self._grow(sequence, blocks_for(position + tokens))
             tokens = min(tokens, len(sequence.blocks) * BLOCK_SIZE - position)
             if not tokens:
-                return False
+                return bool(self._running)  # That step's end may free one.
             self.budget.spend(position, tokens)
             self._add(sequence, tokens)
         return True
 
-    def plan(self) -> Plan:
-        return [chunk for _, chunk in self._step]
-
-    def commit(self, samples: list[Sample]) -> list[tuple[Sequence, Token]]:
-        """Ends the step, given a sample for each chunk that asked for one."""
+    def start_step(self) -> Plan:
         step, self._step = self._step, []
+        if step:
+            self._running.append((step, self.budget.spent()))
+        return [chunk for _, chunk in step]
+
+    def commit(self, samples: list[Sample]) -> tuple[list[tuple[Sequence, Token]], Spent]:
+        """Ends the oldest running step, given a sample for each chunk that asked for one.
+
+        A sequence that has stopped since the step was planned gets no token from it.
+        """
+        step, spent = self._running.popleft()
         drawn, tokens = iter(samples), []
         for sequence, chunk in step:
             sample = next(drawn) if chunk.sampling else None
             if sequence.seated:
-                self.settle(sequence)
+                self.settle(sequence, chunk.position + len(chunk.token_ids))
                 if sample:
                     reason = sequence.append(sample.token_id)
                     tokens.append((sequence, Token(sequence.id, sample, reason, sequence.cached_tokens)))
             self.unpin(sequence)
-        return tokens
+        return tokens, spent
 
-    def roll_back(self) -> None:
-        """Ends a step that did not run to its end. What it wrote is written again later."""
-        step, self._step = self._step, []
+    def roll_back(self) -> tuple[int, Spent]:
+        """Undoes the only running step, and returns how many sequences it had."""
+        step, spent = self._running.pop()
         for sequence, chunk in step:
             sequence.computed_tokens = chunk.position
             self.unpin(sequence)
+        return len(step), spent
 
     def _add(self, sequence: Sequence, tokens: int) -> None:
         start = sequence.computed_tokens
         sequence.computed_tokens = end = start + tokens
         sequence.pins += 1
-        sampling = sequence.request.sampling if end == len(sequence.tokens) else None
-        chunk = Chunk(sequence.id, sequence.tokens[start:end], start, sequence.blocks, sampling)
+        sampling = sequence.request.sampling if end >= len(sequence.tokens) else None
+        chunk = Chunk(sequence.id, sequence.tokens[start:end] or [PENDING], start, sequence.blocks, sampling)
         self._step.append((sequence, chunk))
 
     def _grow(self, sequence: Sequence, length: int) -> None:

@@ -17,8 +17,9 @@ class Sequence:
     """
 
     __slots__ = (
-        "_keys", "blocks", "cached_tokens", "computed_tokens", "first_block", "id", "leaving",
-        "pins", "published_blocks", "rank", "request", "seated", "tokens", "wanted_blocks",
+        "_keys", "blocks", "cached_tokens", "computed_tokens", "final_length", "first_block", "id",
+        "leaving", "pins", "published_blocks", "rank", "request", "seated", "tokens", "wanted_blocks",
+        "written_tokens",
     )  # fmt: skip
 
     def __init__(self, request: Request, leaving: bool = False) -> None:
@@ -27,7 +28,9 @@ class Sequence:
         self.id = request.id
         self.rank: Rank = (request.priority, request.arrival)  # Lower is served first.
         self.tokens = [*request.prompt, *request.output]
-        self.computed_tokens = 0
+        self.final_length = len(request.prompt) + request.max_tokens
+        self.computed_tokens = 0  # Advances when a step is planned.
+        self.written_tokens = 0  # Follows when that step ends.
         self.cached_tokens = 0
         self.seated = False
         # Entry i holds positions from i * BLOCK_SIZE. Entries before `first_block` are behind the
@@ -41,11 +44,8 @@ class Sequence:
 
     @property
     def remaining_tokens(self) -> int:
+        """0 or less while a step that draws the next token is running."""
         return len(self.tokens) - self.computed_tokens
-
-    @property
-    def final_length(self) -> int:
-        return len(self.request.prompt) + self.request.max_tokens
 
     def append(self, token_id: int) -> FinishReason | None:
         self.tokens.append(token_id)

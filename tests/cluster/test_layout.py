@@ -38,6 +38,11 @@ def test_seats(wishes, found, fill, seats):
     assert " ".join(f"{seat.worker_id}@{seat.node.id}" for seat in layout.seats) == seats
 
 
+def test_workers_that_outnumber_the_gpus_share_them():
+    layout = plan_layout(Wishes("disaggregated", workers=3), found := nodes(2), False)
+    assert layout.workers_on_gpu(found[0]) == 2 and "3 workers share 2 GPU(s)" in layout.reason
+
+
 def test_auto_says_why():
     assert "on one node" in plan_layout(Wishes(), nodes(2), True).reason
     assert "span 2 nodes" in plan_layout(Wishes(), nodes(1, 1), True).reason
@@ -49,7 +54,6 @@ def test_auto_says_why():
     [
         (Wishes(device="cuda"), nodes(0), "no node has a GPU"),
         (Wishes(), nodes(0, cores=0), "no node has a CPU"),
-        (Wishes("disaggregated"), nodes(1), "2 workers need 2 GPUs, and 1"),
     ],
 )
 def test_what_cannot_be_placed_is_refused(wishes, found, cause):

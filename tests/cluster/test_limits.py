@@ -19,10 +19,11 @@ GPU_COST = CostModel(0.006, 1e-5, 3e-5, 5e-8, 1e-9)
 def derive(gpu_gib=None, role="colocated", memory_gib=None, spec=SPEC, cost=None, **knobs):
     """Weights take 2 GiB, everything else 1 GiB, and each prompt token in a step 128 KiB."""
     derivation = Derivation(Knobs(**knobs), spec, role, gpu_gib and gpu_gib * GIB)
+    derivation.largest_graph(possible=bool(gpu_gib))
     step = derivation.step_limits(cost or (GPU_COST if gpu_gib else COST))
     total, activations = int((memory_gib or gpu_gib or 16) * GIB), step.max_batch_prefill_tokens << 17
     memory = MemoryBudget(
-        total, 2 * GIB, GIB, activations, 0, derivation.utilization(), knobs.get("mem_fraction_static")
+        total, 2 * GIB, GIB, activations, 0, 0, derivation.utilization(), knobs.get("mem_fraction_static")
     )
     return derivation.worker_limits(step, memory, BLOCK), derivation
 
@@ -111,9 +112,22 @@ def test_what_does_not_fit_is_refused_with_its_numbers(arguments, cause):
         derive(**arguments)
 
 
+def test_graphs_cover_the_batches_that_can_occur():
+    def largest(role="decode", possible=True, **knobs):
+        return Derivation(Knobs(**knobs), SPEC, role, 80 * GIB).largest_graph(possible)
+
+    assert [largest(), largest(max_num_seqs=512), largest(max_num_seqs=20), largest(cuda_graph_max_bs=4)] == [
+        256,
+        256,
+        20,
+        4,
+    ]
+    assert largest(enforce_eager=True) == largest(possible=False) == largest("prefill") == 0
+
+
 def test_every_limit_is_logged_with_its_origin():
     text = "\n".join(derive(80, max_num_seqs=7, mem_fraction_static=0.8)[1].lines())
-    for name in {each.name for each in fields(Knobs)} - {"dtype", "cpu_threads"}:
+    for name in {each.name for each in fields(Knobs)} - {"dtype", "cpu_threads", "load_format"}:
         assert re.search(
             rf"^--{name.replace('_', '-')} +\S+  (given|default|derived: .+|measured: .+)$", text, re.M
         )

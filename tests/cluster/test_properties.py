@@ -97,6 +97,6 @@ def test_the_runs_reach_the_hard_cases():
     runs = [run(seed, POOLS, [Simulation.cancel_one]) for seed in range(60)]
     workers = [worker for each in runs for worker in each.workers.values()]
     assert any(worker.policy.decode.preemptions for worker in workers)
-    assert any(sequence.cached_tokens for worker in workers for sequence in worker.admitted.values())
+    assert any(sequence.cached_tokens for worker in workers for sequence in worker.admitted)
     assert any(each.router.transfers.failed for each in runs)
     assert all(each.router.transfers.completed for each in runs)

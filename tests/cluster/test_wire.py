@@ -13,12 +13,14 @@ from kvtransfer import protocol as p
 REQUEST = Request((0, 2**31), 3, SamplingParams(0.1, 2, 0.3, -(2**63), 0), (1,), -5, b"\xff", 7, 8, (9,))
 COMMANDS = (
     m.Submit(Request((1,), 1)), m.Submit(REQUEST, 0), m.Reserve(REQUEST, 2), m.Cancel(0),
-    p.Grant(1, 2, 0), p.Announce(1, 2, 3, 4), p.Connect(1, False, "::1", 9), p.Disconnect(1),
+    p.Grant(1, 2, 0), p.Announce(1, 2, 3, 4), p.FirstToken(1, 2, 3),
+    p.Connect(1, False, "::1", 9), p.Disconnect(1),
 )  # fmt: skip
 EVENTS = (
     m.Hello("é", 1), m.Ready(1, 2, "h", 3, "s"), m.StartFailed(""), m.Status(), m.Notice("x", False),
     Token(1, Sample(0)), Token(1, Sample(2, 0.0, (2, 3), (0.0, -1e-300)), "stop", 16), p.Grant(1, 2, 3),
-    p.Announce(1, 2, 3, 4), p.Received(1, 2**40), p.HandoffFailed(1, "x"), p.LinkUp(1), p.LinkDown(1, "x"),
+    p.Announce(1, 2, 3, 4), p.FirstToken(1, 2, 3),
+    p.Received(1, 2**40), p.HandoffFailed(1, "x"), p.LinkUp(1), p.LinkDown(1, "x"),
 )  # fmt: skip
 
 

@@ -10,7 +10,8 @@ from cluster.messages import Notice, Reserve, Submit
 from cluster.worker import Worker
 from cluster.worker_policy import RECOVERY_STEPS, WorkerPolicy
 from engine.runner import Runner
-from engine.scheduling.request import SamplingParams, Token
+from engine.scheduling.plan import PENDING
+from engine.scheduling.request import Sample, SamplingParams, Token
 from kvtransfer.protocol import Grant, HandoffFailed
 from tests.support.policy import COST, Bench, limits, request
 
@@ -23,23 +24,27 @@ class ShortOfMemory:
     def __init__(self, model, too_big):
         self._model, self._too_big, self.kernels, self.failures = model, too_big, model.kernels, 0
 
-    def __call__(self, batch, cache):
-        logits = self._model(batch, cache)
+    def __call__(self, batch, cache, progress):
+        logits = self._model(batch, cache, progress)
         if self._too_big(batch):
             self.failures += 1
             torch.empty(1 << 58)
         return logits
 
 
-@pytest.fixture
-def start(tiny_runner):
+@pytest.fixture(params=[False, True], ids=["in turn", "overlapped"])
+def start(request, tiny_runner):
     workers = []
 
     def start(too_big=lambda batch: False, role="colocated", **chosen):
         model, events = ShortOfMemory(tiny_runner.model, too_big), SimpleQueue()
         policy = WorkerPolicy(role, limits(kv_blocks=128, **chosen), COST)
         worker = Worker(
-            policy, Runner(model, tiny_runner.cache), "127.0.0.1", lambda sent: [*map(events.put, sent)]
+            policy,
+            Runner(model, tiny_runner.cache),
+            "127.0.0.1",
+            lambda sent: [*map(events.put, sent)],
+            overlap=request.param,
         )
         workers.append((worker, threading.Thread(target=worker.run)))
         workers[-1][1].start()
@@ -75,6 +80,32 @@ def test_running_out_of_memory_fails_no_request(start, tiny_oracle, too_big, adv
         tiny_oracle.check_samples(prompt, samples)
     assert model.failures >= 2
     assert sum(isinstance(each, Notice) and advice in each.text for each in seen) == 1
+
+
+def test_a_stop_that_is_seen_one_step_late_costs_no_token_and_no_block(tiny_runner):
+    def answer(**more):
+        bench = Bench(runner=tiny_runner, kv_blocks=128)
+        bench.submit(1, range(10), 20, **more)
+        bench.submit(2, range(20, 30), 20, sampling=SamplingParams(temperature=1))
+        assert bench.finish_overlapped() == 19 and bench.is_clean
+        return [[sample.token_id for sample in bench.samples(id)] for id in (1, 2)], bench.tokens(1)[-1]
+
+    (whole, other), _ = answer()
+    stop = whole[6]  # The step after it opens a new block.
+    stopped, last = answer(stop_token_ids=(stop,))
+    assert stopped == [whole[: whole.index(stop) + 1], other] and last.finish_reason == "stop"
+
+
+def test_a_step_planned_ahead_keeps_a_stopped_sequences_blocks_until_it_ends():
+    bench = Bench()
+    bench.submit(1, 16, 20, stop_token_ids=(7,))
+    bench.policy.plan(0)
+    (ahead,) = bench.policy.plan(0)
+    assert (ahead.position, ahead.token_ids) == (16, [PENDING])
+    bench.policy.commit([Sample(7)], 0.01, 0)
+    assert bench.policy.scheduler.pool.in_use == 2
+    bench.policy.commit([Sample(8)], 0.01, 0)
+    assert bench.samples(1) == [Sample(7)] and bench.is_clean
 
 
 def test_a_lowered_ceiling_comes_back():

@@ -1,13 +1,14 @@
 from cluster.messages import Cancel, Reserve
 from decode_worker.batch_control import BatchControl
-from kvtransfer.protocol import Announce, Grant, HandoffFailed, Received, Transfer, TransferEnded
+from kvtransfer.protocol import Announce, FirstToken, Grant, HandoffFailed, Received, Transfer, TransferEnded
 from tests.support.policy import COST, Bench, request
 
 
 def hand_over(bench, id, prompt, max_tokens):
     bench.handle(Reserve(request(id, prompt, max_tokens), 9))
     first_block = bench.sent(Grant)[-1].first_block
-    bench.handle(Announce(id, 9, -(-len(prompt) // 16) - first_block, first_token_id=5))
+    bench.handle(Announce(id, 9, first_block, -(-len(prompt) // 16) - first_block))
+    bench.handle(FirstToken(id, 9, 5))
     bench.handle(TransferEnded(id, 100))
     return first_block
 
@@ -22,6 +23,18 @@ def test_a_stream_goes_on_from_the_token_that_prefill_sampled():
     bench.finish()
     assert [token.finish_reason for token in bench.tokens(1)] == [None, None, "length"]
     assert bench.is_clean
+
+
+def test_a_stream_starts_only_with_its_first_token_and_all_its_pieces():
+    for last in (FirstToken(1, 9, 5), TransferEnded(1, 30)):
+        bench = Bench("decode")
+        bench.handle(Reserve(request(1, 40, 4), 9))
+        others = {FirstToken(1, 9, 5), TransferEnded(1, 30)} - {last}
+        for message in (Announce(1, 9, 0, 2), TransferEnded(1, 70), Announce(1, 9, 2, 1), *others):
+            bench.handle(message)
+            assert bench.step() == {}
+        bench.handle(last)
+        assert bench.step() == {1: 1} and bench.sent(Received) == [Received(1, 100)]
 
 
 def test_decode_pulls_only_the_blocks_it_lacks():
@@ -45,14 +58,14 @@ def test_a_transfer_for_a_request_that_has_gone_is_received_into_nothing():
     bench = Bench("decode")
     bench.handle(Reserve(request(1, 40, 4), 9))
     bench.handle(Cancel(1))
-    bench.handle(Announce(1, 9, 3, 5))
+    bench.handle(Announce(1, 9, 0, 3))
     assert bench.sent(Transfer) == [Transfer(1, 9, 3, None)] and bench.is_clean
 
 
 def test_blocks_are_not_reused_while_a_transfer_may_write_to_them():
     bench = Bench("decode", kv_blocks=3)
     bench.handle(Reserve(request(1, 40, 4), 9))
-    bench.handle(Announce(1, 9, 3, 5))
+    bench.handle(Announce(1, 9, 0, 3))
     bench.handle(Cancel(1))
     bench.submit(2, 10)
     assert bench.step() == {}

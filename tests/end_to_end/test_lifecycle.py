@@ -45,6 +45,16 @@ def test_a_worker_that_cannot_start_ends_the_server_with_its_reason(tiny_folder)
         assert "Traceback" not in server.log
 
 
+def test_a_built_in_shape_needs_no_download_and_no_tokenizer(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    limits = ["--max-batch-total-tokens", 256, "--chunked-prefill-size", 16, "--max-num-seqs", 2]
+    with Server("qwen3-0.6b", "--load-format", "dummy", *limits) as server:
+        (choice,) = server.complete("abc", 3).choices
+        assert choice.text == "".join(f" {token_id}" for token_id in server.tokens([97, 98, 99], 3))
+        assert all(-12 < logprob < 0 for logprob in choice.logprobs.token_logprobs)
+
+
 class RayCluster:
     """A head node with its own token and folders, started as docs/running.md says."""
 

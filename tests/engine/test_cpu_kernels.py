@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from engine.batch import Batch
+from engine.kernels.checks import failed_checks
 from engine.kernels.cpu import simd
 from engine.kernels.cpu.kernels import CpuKernels
 from engine.kernels.interface import AttentionLayer, Norm
@@ -124,6 +125,11 @@ def test_exp_is_accurate_and_exact_at_its_ends():
     exp(x, out)
     assert out[:3].tolist() == [1, 0, 0]
     assert np.abs(out[3:] / np.exp(x[3:].astype(np.float64)) - 1).max() < 3e-7
+
+
+def test_the_start_up_checks_pass():
+    spec = ModelSpec("qwen3", "float32", 1, 48, 72, 6, 2, 32, 0.0, True, 1, (8,), ())
+    assert failed_checks(CpuKernels(torch.float32, 2), spec, torch.float32) == {}
 
 
 def run_python(code, **environment):

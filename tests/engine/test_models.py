@@ -1,4 +1,5 @@
 import json
+import math
 import random
 import shutil
 
@@ -8,8 +9,10 @@ from safetensors.torch import load_file, save_file
 
 from engine.errors import SetupError
 from engine.kernels.reference import ReferenceKernels
-from engine.models.config import read_spec
+from engine.models.config import built_in_spec, read_spec
+from engine.models.dummy import RandomWeights
 from engine.models.files import fetch_description
+from engine.models.llama import Llama
 from engine.scheduling.request import SamplingParams
 from tests.support.models import CPU, Oracle, load_runner, save_tiny
 from tests.support.policy import Bench
@@ -148,3 +151,22 @@ def test_a_folder_of_something_else_is_refused(tmp_path, file, cause):
     (tmp_path / file).touch()
     with pytest.raises(SetupError, match=cause):
         fetch_description(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"), [("llama-3.1-8b", 8.03), ("llama-3.1-70b", 70.55), ("qwen3-0.6b", 0.60)]
+)
+def test_a_built_in_shape_has_its_models_parameters(name, billions):
+    sizes = []
+
+    class Counted(RandomWeights):
+        def take(self, name, *shape):
+            sizes.append(math.prod(shape))
+            return torch.empty(shape, device="meta")
+
+    Llama(
+        built_in_spec(name),
+        Counted(torch.bfloat16, CPU),
+        ReferenceKernels(torch.device("meta"), torch.bfloat16),
+    )
+    assert round(sum(sizes) / 1e9, 2) == billions

@@ -39,7 +39,7 @@ def test_a_profile_is_cached_for_its_machine_and_a_bad_one_is_measured_again(
     monkeypatch.setenv("TWINPOOL_CACHE_DIR", str(tmp_path))
 
     def costs(machine="a"):
-        return profiling.step_costs(tiny_runner.model, torch.float32, 64, machine)
+        return profiling.step_costs(tiny_runner, 64, machine)
 
     cost, cached = costs()
     assert cost.is_plausible() and not cached

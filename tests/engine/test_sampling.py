@@ -3,10 +3,21 @@ from collections import Counter
 import pytest
 import torch
 
-from engine.sampling import sample
+from engine import sampling
 from engine.scheduling.request import SamplingParams
 
 LOGITS = torch.tensor([0.1, 0.5, 0.05, 0.2, 0.15, 0.0]).log()
+
+
+def sample(*arguments):
+    return sampling.sample(*arguments).samples()
+
+
+def test_sampling_reads_nothing_back_from_the_device():
+    """A meta tensor has no values, so any step that would wait for a GPU raises."""
+    params = [SamplingParams(), SamplingParams(1.0, 5, 0.9, logprobs=2), SamplingParams(0.5)]
+    drawn = sampling.sample(torch.empty(3, 100, dtype=torch.bfloat16, device="meta"), params, [0, 1, 2])
+    assert drawn.token_ids.shape == (3,) and len(drawn.logprobs) == 1
 
 
 def shares(**params):

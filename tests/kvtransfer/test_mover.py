@@ -5,18 +5,26 @@ from queue import SimpleQueue
 import pytest
 import torch
 
+from engine.device import LayerProgress
+from engine.kernels.reference import ReferenceKernels
+from engine.kv_cache import KVCache, block_bytes
+from engine.models.spec import ModelSpec
 from kvtransfer import packing
 from kvtransfer.mover import Mover
 from kvtransfer.protocol import Connect, LinkDown, LinkUp, Transfer, TransferEnded
+from tests.support.server import wait_until
 
-BLOCK_BYTES = 2 * 3 * 2 * 64 * 2
+CPU = torch.device("cpu")
+SPEC = ModelSpec("llama", "", 1, 1, 1, 2, 2, 4, 0.0, True, 1, (None,) * 17, ())
+BLOCK_BYTES = block_bytes(SPEC, torch.bfloat16)
 
 
 class End:
     def __init__(self):
-        self.storage = torch.randn(2, 3, 20, 2, 64).bfloat16()
+        cache = KVCache(SPEC, 20, torch.bfloat16, CPU)
+        self.storage = cache.storage.normal_()
         self._reports = SimpleQueue()
-        self.mover = Mover(self.storage, "127.0.0.1", self._reports.put)
+        self.mover = Mover(cache, ReferenceKernels(CPU, torch.bfloat16), "127.0.0.1", self._reports.put)
 
     def report(self):
         return self._reports.get(timeout=60)
@@ -30,13 +38,12 @@ def connect(link_id, sender, receiver):
 
 @pytest.fixture
 def ends(monkeypatch):
-    monkeypatch.setattr(packing, "PIECE_BYTES", 2 * BLOCK_BYTES)
+    monkeypatch.setattr(packing, "PIECE_BYTES", 3 * BLOCK_BYTES // SPEC.layers)
     sender, receiver = End(), End()
     connect(1, sender, receiver)
     yield sender, receiver
     for end in (sender, receiver):
-        end.mover.disconnect(1)
-        end.mover.disconnect(2)
+        end.mover.close()
 
 
 def test_blocks_cross_in_pieces_and_in_order_and_touch_nothing_else(ends):
@@ -51,6 +58,26 @@ def test_blocks_cross_in_pieces_and_in_order_and_touch_nothing_else(ends):
         if target:
             expected[:, :, list(target)] = sender.storage[:, :, list(source)]
     assert torch.equal(receiver.storage, expected)
+
+
+def test_each_layer_leaves_once_its_step_has_written_it_and_no_sooner(ends):
+    sender, receiver = ends
+    progress = LayerProgress(CPU)
+    sender.mover.start(Transfer(1, 1, 2, (0, 1), during_step=True), progress)
+    receiver.mover.start(Transfer(1, 1, 2, (4, 5)))
+    for layer in range(SPEC.layers):
+        sender.storage[:, layer, :2] = layer
+        progress.layer_done()
+        wait_until(lambda layer=layer: (receiver.storage[:, layer, 4:6] == layer).all())
+    assert sender.report() == receiver.report() == TransferEnded(1, 2 * BLOCK_BYTES)
+
+
+def test_a_step_that_fails_still_drains_its_transfer(ends):
+    sender, receiver = ends
+    sender.mover.start(Transfer(1, 1, 1, (0,), during_step=True), progress := LayerProgress(CPU))
+    receiver.mover.start(Transfer(1, 1, 1, (0,)))
+    progress.end()
+    assert sender.report() == receiver.report() == TransferEnded(1, BLOCK_BYTES)
 
 
 def test_a_peer_that_goes_ends_every_transfer_once_and_a_new_link_works(ends):

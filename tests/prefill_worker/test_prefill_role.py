@@ -3,7 +3,7 @@ from itertools import count
 import pytest
 
 from cluster.messages import Cancel
-from kvtransfer.protocol import Announce, Grant, HandoffFailed, Transfer, TransferEnded
+from kvtransfer.protocol import Announce, FirstToken, Grant, HandoffFailed, Transfer, TransferEnded
 from tests.support.policy import Bench
 
 
@@ -89,7 +89,8 @@ def test_blocks_are_held_until_they_have_crossed_even_if_the_request_goes():
     bench.finish()
     assert len(bench.tokens(1)) == 1 and not bench.sent(Transfer)
     bench.handle(Grant(1, 9, first_block=1))
-    assert bench.sent(Announce) == [Announce(1, 9, block_count=2, first_token_id=7)]
+    assert bench.sent(Announce) == [Announce(1, 9, first_block=1, block_count=2)]
+    assert bench.sent(FirstToken) == [FirstToken(1, 9, 7)]
     assert bench.sent(Transfer) == [Transfer(1, 9, 2, (1, 2))]
     bench.handle(Cancel(1))
     assert bench.policy.scheduler.pool.in_use == 3
@@ -97,12 +98,39 @@ def test_blocks_are_held_until_they_have_crossed_even_if_the_request_goes():
     assert bench.is_clean
 
 
+def test_with_a_grant_blocks_leave_after_each_chunk_and_during_the_last():
+    bench = Bench("prefill", max_batch_prefill_tokens=40)
+    bench.submit(1, 100, 10, link_id=9)
+    bench.handle(Grant(1, 9, 0))
+    bench.step()
+    bench.step()
+    bench.policy.plan(0)
+    sent = [(each.blocks, each.during_step) for each in bench.sent(Transfer)]
+    assert sent == [((0, 1), False), ((2, 3, 4), False), ((5, 6), True)] and not bench.sent(FirstToken)
+    assert bench.policy.out_of_memory()
+    bench.finish()
+    assert [block for each in bench.sent(Transfer)[3:] for block in each.blocks] == [5, 6]
+    assert len(bench.sent(FirstToken)) == 1
+
+
+def test_a_failed_step_sends_again_what_the_step_before_it_was_still_writing():
+    bench = Bench("prefill", max_batch_prefill_tokens=40)
+    bench.submit(1, 70, 10, link_id=9)
+    bench.handle(Grant(1, 9, 0))
+    assert bench.policy.plan(0) and bench.policy.plan(0)
+    bench.policy.commit([], 0.01, 0)
+    assert bench.policy.out_of_memory()
+    bench.finish()
+    first, *again = bench.sent(Transfer)
+    assert first.blocks == tuple(block for each in again for block in each.blocks) == (0, 1, 2, 3, 4)
+
+
 def test_only_the_blocks_in_the_window_are_sent():
     bench = Bench("prefill", sliding_window=32)
     bench.submit(1, 1000, 10, link_id=9)
     bench.handle(Grant(1, 9, first_block=(1000 - 31) // 16))
     bench.finish()
-    assert bench.sent(Announce)[0].block_count == bench.policy.scheduler.pool.in_use == 3
+    assert sum(each.block_count for each in bench.sent(Announce)) == bench.policy.scheduler.pool.in_use == 3
 
 
 def test_holds_without_a_grant_push_back_until_their_deadline():

@@ -5,9 +5,11 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from engine.kv_cache import KVCache
-from engine.loading import choose_kernels, load_model
+from engine.loading import choose_kernels
+from engine.models.checkpoint import Checkpoint
 from engine.models.config import read_spec
 from engine.models.files import fetch_weights
+from engine.models.llama import Llama
 from engine.runner import Runner
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -49,8 +51,9 @@ def save_tiny(folder, family="llama", dtype=torch.float32, max_shard_size="1GB",
 
 def load_runner(folder, blocks=128, dtype=torch.float32, kernels=None):
     spec = read_spec(folder)
-    model = load_model(spec, fetch_weights(str(folder)), kernels or choose_kernels(spec, CPU, dtype, 2))
-    cache = KVCache(spec, blocks, dtype, CPU)
+    kernels = kernels or choose_kernels(spec, CPU, dtype, 2, print)
+    model = Llama(spec, Checkpoint(fetch_weights(str(folder))), kernels)
+    cache = KVCache(spec, blocks, dtype, kernels.device)
     cache.storage.fill_(float("nan"))  # So that reading a slot which was never written shows.
     return Runner(model, cache)
 

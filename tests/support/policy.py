@@ -67,6 +67,17 @@ class Bench:
     def finish(self):
         return list(iter(self.step, {}))
 
+    def finish_overlapped(self):
+        """Launches each step before the one before it is read. Returns how many were launched so."""
+        running, ahead = None, 0
+        while (plan := self.policy.plan(self.now)) or running:
+            launched = self.runner.launch(plan, running) if plan else None
+            if running:
+                self.policy.commit(running.samples(), 0.01, self.now)
+            ahead += bool(running and launched)
+            running = launched
+        return ahead
+
     def sent(self, kind):
         self._sent += self.policy.drain()
         return [message for message in self._sent if isinstance(message, kind)]

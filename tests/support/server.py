@@ -13,9 +13,9 @@ import urllib.error
 import urllib.request
 import uuid
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
-import openai
 import psutil
 
 MARK = "TWINPOOL_TEST_MARK"
@@ -48,7 +48,12 @@ def marked_processes(mark, but=()):
 class Api:
     def __init__(self, port):
         self.port, self.url = port, f"http://127.0.0.1:{port}"
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=120)
+
+    @cached_property
+    def client(self):
+        import openai  # The GPU tests run where it is not installed.
+
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=120)
 
     def call(self, path, body=None):
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()

@@ -12,6 +12,7 @@ from cluster.messages import Ready
 from cluster.router import Deliver, Router, Send
 from cluster.worker_policy import WorkerPolicy
 from engine.scheduling.blocks import BLOCK_SIZE
+from engine.scheduling.plan import PENDING
 from engine.scheduling.request import Sample
 from kvtransfer.protocol import Connect, Disconnect, LinkDown, LinkUp, Transfer, TransferEnded
 from tests.support.policy import COST
@@ -33,18 +34,20 @@ def expected_output(request):
 
 
 class SimulatedWorker:
-    def __init__(self, id, role, limits):
-        self.id, self.limits = id, limits
+    def __init__(self, id, role, limits, depth):
+        self.id, self.limits, self.depth = id, limits, depth
         self.policy = WorkerPolicy(role, limits, COST)
         self.memory = [[None] * BLOCK_SIZE for _ in range(limits.pool.kv_blocks)]
         self.inbox, self.outbox = deque(), deque()
         self.transfers = defaultdict(deque)  # By link.
-        self.plan, self.awake, self.ran_out_of_memory = None, False, False
-        self.admitted = {}
+        self.steps, self.awake, self.ran_out_of_memory = deque(), False, False
+        self.failed_steps = []
+        self.admitted, self.drawn, self.written_by = [], {}, {}
         admit = self.policy.scheduler.admit
 
         def record_admission(sequence, *args, **kwargs):
-            self.admitted[sequence.id] = sequence
+            if sequence not in self.admitted:
+                self.admitted.append(sequence)
             return admit(sequence, *args, **kwargs)
 
         self.policy.scheduler.admit = record_admission
@@ -56,44 +59,66 @@ class SimulatedWorker:
 
     def flush(self):
         for item in self.policy.drain():
+            if isinstance(item, Transfer):
+                self.written_by[id(item)] = self.steps[-1] if item.during_step else None
             (self.transfers[item.link_id] if isinstance(item, Transfer) else self.outbox).append(item)
         self.check_blocks_are_conserved()
 
     def start_step(self, now):
-        streams = [each for each in self.policy.decode.running if each.remaining_tokens == 1]
+        streams = [
+            each
+            for each in self.policy.decode.running
+            if each.remaining_tokens <= 1 and each.computed_tokens + 1 < each.final_length
+        ]
         preemptions = self.policy.decode.preemptions
-        self.plan = self.policy.plan(now)
-        self.awake = bool(self.plan)
-        self.check_plan(streams, self.policy.decode.preemptions - preemptions)
+        plan = self.policy.plan(now)
+        self.awake = bool(plan)
+        if plan or not self.steps:  # A step may wait for the one before it, and then has them all.
+            self.check_plan(plan, streams, self.policy.decode.preemptions - preemptions)
+        if plan:
+            self.steps.append(plan)
         self.flush()
 
     def end_step(self, now, slowdown):
-        samples = []
-        for chunk in self.plan:
-            sequence, end = self.admitted[chunk.request_id], chunk.position + len(chunk.token_ids)
-            assert chunk.token_ids == sequence.tokens[chunk.position : end]
-            hashes = prefix_hashes(sequence.tokens[:end], sequence.request.cache_salt)
+        plan, drawn = self.steps.popleft(), {}
+        for chunk in plan:
+            sequence = next(each for each in reversed(self.admitted) if each.blocks is chunk.blocks)
+            tokens, end = sequence.tokens[: chunk.position], chunk.position + len(chunk.token_ids)
+            tokens += [self.drawn[chunk.request_id]] if chunk.token_ids == [PENDING] else chunk.token_ids
+            hashes = prefix_hashes(tokens, sequence.request.cache_salt)
             for position in range(chunk.position, end):
                 self.memory[chunk.blocks[position // BLOCK_SIZE]][position % BLOCK_SIZE] = hashes[position]
             for position in range(max(0, chunk.position + 1 - (self.limits.pool.sliding_window or end)), end):
                 held = self.memory[chunk.blocks[position // BLOCK_SIZE]][position % BLOCK_SIZE]
                 assert held == hashes[position], "attention read KV that is not this sequence's"
             if chunk.sampling:
-                samples.append(Sample(hashes[-1] % VOCABULARY))
-        seconds = COST.shape_s([(chunk.position, len(chunk.token_ids)) for chunk in self.plan])
-        self.policy.commit(samples, slowdown * seconds, now)
-        self.plan = None
+                drawn[chunk.request_id] = hashes[-1] % VOCABULARY
+        seconds = COST.shape_s([(chunk.position, len(chunk.token_ids)) for chunk in plan])
+        self.drawn, self.awake = drawn, True
+        self.policy.commit([*map(Sample, drawn.values())], slowdown * seconds, now)
         self.flush()
 
     def run_out_of_memory(self):
+        """The newest step fails to launch. The one before it still ends."""
+        if len(self.steps) == 2:
+            self.end_step(0, 1)
+        self.failed_steps.append(self.steps.pop())
         self.policy.out_of_memory()
-        self.plan, self.ran_out_of_memory = None, True
+        self.awake = self.ran_out_of_memory = True
         self.flush()
 
-    def check_plan(self, streams, preempted):
+    def can_send(self, transfer):
+        return not any(step is self.written_by.get(id(transfer)) for step in self.steps)
+
+    def read(self, transfer, block):
+        """A failed step lets its transfer go at once, whether or not the blocks are written."""
+        failed = any(step is self.written_by[id(transfer)] for step in self.failed_steps)
+        return ["unwritten"] * BLOCK_SIZE if failed else list(self.memory[block])
+
+    def check_plan(self, plan, streams, preempted):
         step, pool, prefill = self.limits.step, self.limits.pool, self.limits.prefill
-        sizes = {chunk.request_id: len(chunk.token_ids) for chunk in self.plan}
-        assert len(sizes) == len(self.plan) and all(sizes.values())
+        sizes = {chunk.request_id: len(chunk.token_ids) for chunk in plan}
+        assert len(sizes) == len(plan) and all(sizes.values())
         assert sum(sizes.values()) <= step.max_num_batched_tokens
         assert sum(size for size in sizes.values() if size > 1) <= step.max_batch_prefill_tokens
         assert sum(stream.id not in sizes for stream in streams) <= preempted, "a stream was stalled"
@@ -109,7 +134,7 @@ class SimulatedWorker:
 
     def check_blocks_are_conserved(self):
         scheduler, window = self.policy.scheduler, self.limits.pool.sliding_window
-        holding = [each for each in self.admitted.values() if each.seated or each.pins]
+        holding = [each for each in self.admitted if each.seated or each.pins]
         users = Counter(block for each in holding for block in each.blocks[each.first_block :])
         assert users == {block: count for block, count in enumerate(scheduler.pool._users) if count}
         assert scheduler.pool.in_use == len(users) and scheduler.seated == len(holding)
@@ -126,7 +151,8 @@ class Simulation:
     def __init__(self, rng, roles, limits):
         self.rng, self.now, self.router = rng, 0.0, Router()
         self.workers = {
-            f"{role}-{n}": SimulatedWorker(f"{role}-{n}", role, limits) for n, role in enumerate(roles)
+            f"{role}-{n}": SimulatedWorker(f"{role}-{n}", role, limits, rng.choice([1, 2]))
+            for n, role in enumerate(roles)
         }
         self.ends, self.broken = defaultdict(dict), set()  # By link.
         self.requests, self.outputs, self.finished, self.cancelled = {}, defaultdict(list), set(), set()
@@ -160,7 +186,7 @@ class Simulation:
             self.router.remove_worker(worker.id)
 
     def exhaust_memory(self):
-        if stepping := [worker for worker in self.workers.values() if worker.plan]:
+        if stepping := [worker for worker in self.workers.values() if worker.steps]:
             self.rng.choice(stepping).run_out_of_memory()
 
     def settle(self):
@@ -176,15 +202,15 @@ class Simulation:
         for worker in self.workers.values():
             actions += [(self._command, worker)] * bool(worker.inbox)
             actions += [(self._event, worker)] * bool(worker.outbox)
-            if worker.plan:
+            if worker.steps:
                 actions.append((worker.end_step, self.now, self.rng.uniform(0.5, 2)))
-            elif worker.awake:
+            if worker.awake and len(worker.steps) < worker.depth:
                 actions.append((worker.start_step, self.now))
             for link, queue in worker.transfers.items():
                 if queue and link in self.broken:
                     actions.append((self._fail_transfer, worker, queue))
                 elif queue and self.ends[link][True] is worker and self.ends[link][False].transfers.get(link):
-                    actions.append((self._transfer, link))
+                    actions += [(self._transfer, link)] * worker.can_send(queue[0])
         if actions:
             action, *arguments = self.rng.choice(actions)
             action(*arguments)
@@ -210,7 +236,7 @@ class Simulation:
         assert (sent.request_id, sent.block_count) == (received.request_id, received.block_count)
         if received.blocks is not None:
             for source, target in zip(sent.blocks, received.blocks, strict=True):
-                receiver.memory[target] = list(sender.memory[source])
+                receiver.memory[target] = sender.read(sent, source)
         for worker in (sender, receiver):
             worker.handle(TransferEnded(sent.request_id, sent.block_count), self.now)
 
@@ -225,7 +251,8 @@ class Simulation:
         for effect in self.router.drain():
             match effect:
                 case Send(worker_id, command):
-                    self.workers[worker_id].inbox.append(command) if worker_id in self.workers else None
+                    if worker_id in self.workers:
+                        self.workers[worker_id].inbox.append(command)
                 case Deliver(handle, token):
                     assert handle not in self.finished | self.cancelled, "a token came after the end"
                     self.outputs[handle].append(token.sample.token_id)

@@ -125,6 +125,7 @@ def test_the_command_ends_with_one_line(tiny_folder, tmp_path):
             (["--port", taken.getsockname()[1]], "Address already in use"),
             (["--no-such-flag"], "--no-such-flag"),
             (["--workers", "0"], "--workers cannot be '0'"),
+            (["--port", 0, "llama-3.1-8b"], "add --load-format dummy"),
             (["--port", 0, tmp_path / "missing"], "neither a folder nor a model"),
             (["--port", 0, tiny_folder, "--max-model-len", 513], "context of 512 tokens"),
         ]:

@@ -14,6 +14,7 @@ from engine.kernels.cpu import attention, matmul, simd
 from engine.kernels.cpu.graph import Call, Graph
 from engine.kernels.cpu.simd import Array
 from engine.kernels.interface import AttentionLayer, Layer, Norm, Projection
+from engine.kernels.reference import ReferenceKernels
 from engine.kv_cache import KVCache
 
 _ARENA_BYTES = 64 << 20
@@ -23,13 +24,11 @@ _NO_HEAD_NORMS = np.empty((0, 0), np.float32)
 _NO_WINDOW = 1 << 30
 
 
-class CpuKernels:
+class CpuKernels(ReferenceKernels):
     """Use it from the thread that made it: Numba keeps a thread count for each calling thread."""
 
-    device = torch.device("cpu")
-    activation_dtype = torch.float32
-
     def __init__(self, dtype: torch.dtype, threads: int) -> None:
+        super().__init__(torch.device("cpu"), torch.float32)
         self._dtype = dtype
         self._threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self._threads)

@@ -1,0 +1,127 @@
+"""Compares an implementation with the reference, at a model's own sizes."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from engine.batch import Batch
+from engine.errors import first_line
+from engine.kernels.interface import Attention, AttentionLayer, Kernels, Norm
+from engine.kernels.reference import ReferenceKernels
+from engine.kv_cache import KVCache
+from engine.models.spec import ModelSpec
+from engine.scheduling.blocks import BLOCK_SIZE, blocks_for
+from engine.scheduling.cost import Shape
+from engine.scheduling.plan import Chunk
+
+# Of the largest value in a row: a few roundings of each type, and far less than any real mistake.
+_TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+_RAGGED_STEP: Shape = [(0, 1), (15, 1), (16, 1), (700, 1), (0, 33), (95, 150), (31, 1)]
+
+
+def failed_checks(kernels: Kernels, spec: ModelSpec, dtype: torch.dtype) -> dict[str, str]:
+    """What is wrong with each kernel that is wrong. Running them also compiles them."""
+    trial = Trial(kernels, spec, dtype)
+    window, normed = max(each or 0 for each in spec.layer_windows), spec.family == "qwen3"
+    attention = partial(trial.attention, window=40 if window else None, head_norms=normed)
+    checks: dict[str, Callable[[], None]] = {
+        "norm and projection": partial(trial.projection, spec.hidden_size, 80, normed=True),
+        "gated activation": partial(trial.projection, 32, spec.intermediate_size, gated=True),
+        "residual sum": partial(trial.projection, 32, spec.hidden_size, added=True),
+        "RoPE, KV write and attention": partial(attention, _RAGGED_STEP),
+        "attention for many decodes": partial(
+            attention, [(n % 40, 1) for n in range(5 + 256 // spec.kv_heads)]
+        ),
+        "block gather and scatter": trial.copies,
+    }
+    failures = {}
+    for name, check in checks.items():
+        try:
+            check()
+        except Exception as error:  # A compiler can fail in any way.
+            failures[name] = first_line(error)
+    return failures
+
+
+class Trial:
+    """Each method raises if the kernels disagree with the reference, which computes in float32."""
+
+    def __init__(self, kernels: Kernels, spec: ModelSpec, dtype: torch.dtype) -> None:
+        self._both = (kernels, ReferenceKernels(kernels.device, torch.float32))
+        self._spec, self._dtype = dataclasses.replace(spec, layer_windows=(None, None)), dtype
+        self._device, self._generator = kernels.device, torch.Generator().manual_seed(0)
+
+    def projection(
+        self, inputs: int, outputs: int, normed: bool = False, gated: bool = False, added: bool = False
+    ) -> None:
+        weight = self._random(outputs * (1 + gated), inputs, scale=inputs**-0.5)
+        bias, x, residual = (
+            self._random(len(weight)),
+            self._random(7, inputs, scale=3),
+            self._random(7, outputs),
+        )
+        norm = Norm(self._random(inputs), 1e-5) if normed else None
+        results = []
+        for kernels in self._both:
+            project = kernels.projection(weight.cpu(), bias.cpu(), norm, gated)
+            add_to = residual.to(kernels.activation_dtype, copy=True) if added else None
+            results.append(project(x.to(kernels.activation_dtype), add_to))
+        self._compare(*results)
+
+    def attention(self, shape: Shape, window: int | None = None, head_norms: bool = False) -> None:
+        """Slots that attention must not read hold NaN."""
+        spec, needed = self._spec, [blocks_for(position + tokens) for position, tokens in shape]
+        tables = torch.randperm(sum(needed), generator=self._generator).split(needed)
+        plan = [
+            Chunk(0, [0] * n, at, table.tolist(), None) for (at, n), table in zip(shape, tables, strict=True)
+        ]
+        batch, filled = Batch.of(plan, self._device), self._cache(sum(needed))
+        for chunk in plan:
+            first = max(0, chunk.position + 1 - window) // BLOCK_SIZE if window else 0
+            filled.storage[:, :, chunk.blocks[:first] + chunk.blocks[chunk.position // BLOCK_SIZE + 1 :]] = (
+                torch.nan
+            )
+            block, within = chunk.blocks[chunk.position // BLOCK_SIZE], chunk.position % BLOCK_SIZE
+            filled.keys[:, block, :, :, within:] = filled.values[:, block, :, within:] = torch.nan
+        qkv = self._random(len(batch.positions), (spec.heads + 2 * spec.kv_heads) * spec.head_dim)
+        angles = self._random(len(qkv), spec.head_dim // 2).float()
+        norms = [Norm(self._random(spec.head_dim), 1e-6) for _ in range(2 * head_norms)]
+        outputs: list[torch.Tensor] = []
+        written = []
+
+        def layer(hidden: torch.Tensor, attend: Attention) -> None:
+            outputs.append(attend(hidden, AttentionLayer(1, window, *norms)))
+
+        for kernels in self._both:
+            cache = KVCache(spec, sum(needed), self._dtype, self._device)
+            cache.storage.copy_(filled.storage)
+            rope = torch.cat((angles.cos(), angles.sin()), 1)
+            kernels.run_layers([layer], qkv.to(kernels.activation_dtype, copy=True), batch, rope, cache)
+            written.append(cache.storage.nan_to_num(1.0))
+        self._compare(*written)
+        self._compare(*outputs)
+
+    def copies(self) -> None:
+        storage, kernels = self._cache(6).storage, self._both[0]
+        source, target = (torch.tensor(ids, device=self._device) for ids in ([4, 0, 2], [1, 5, 3]))
+        expected = storage.clone()
+        expected[:, 1:, target] = piece = storage[:, 1:, source].contiguous()
+        kernels.copy_blocks(storage[:, 1:], source, piece.zero_(), gather=True)
+        kernels.copy_blocks(storage[:, 1:], target, piece, gather=False)
+        if not torch.equal(storage, expected):
+            raise ArithmeticError("the blocks did not arrive as they left")
+
+    def _cache(self, blocks: int) -> KVCache:
+        cache = KVCache(self._spec, blocks, self._dtype, self._device)
+        cache.storage.copy_(self._random(*cache.storage.shape))
+        return cache
+
+    def _random(self, *shape: int, scale: float = 1.0) -> torch.Tensor:
+        return (scale * torch.randn(shape, generator=self._generator)).to(self._device, self._dtype)
+
+    def _compare(self, ours: torch.Tensor, theirs: torch.Tensor) -> None:
+        error = float(((ours.float() - theirs.float()).abs().amax(-1) / theirs.float().abs().amax(-1)).max())
+        if not error <= _TOLERANCE[self._dtype]:
+            raise ArithmeticError(f"differs from the reference by {error:.2g} of a row's largest value")

@@ -1,0 +1,1 @@
+"""Kernels for NVIDIA GPUs, in Triton. Matrix products stay with cuBLAS."""

@@ -1,0 +1,53 @@
+"""The kernel interface over Triton and cuBLAS. Nothing here waits for the device."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.nn import functional
+
+from engine.batch import Batch
+from engine.kernels.cuda import attention, pointwise
+from engine.kernels.cuda.rope import rotate_and_store
+from engine.kernels.interface import AttentionLayer, Layer, Norm, Projection
+from engine.kernels.reference import ReferenceKernels
+from engine.kv_cache import KVCache
+
+
+class TritonKernels(ReferenceKernels):
+    def projection(
+        self,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        norm: Norm | None = None,
+        gated: bool = False,
+    ) -> Projection:
+        weight, bias, norm = self._place(weight, bias, norm)
+        transposed = weight.t()
+
+        def project(x: torch.Tensor, add_to: torch.Tensor | None = None) -> torch.Tensor:
+            if norm:
+                x = pointwise.rms_norm(x, norm.weight, norm.eps)
+            if add_to is not None:
+                # cuBLAS adds the residual as it writes the product, so that costs no pass of its own.
+                return (add_to if bias is None else add_to.add_(bias)).addmm_(x, transposed)
+            out = functional.linear(x, weight, bias)
+            return pointwise.gate(out) if gated else out
+
+        return project
+
+    def run_layers(
+        self, layers: Sequence[Layer], hidden: torch.Tensor, batch: Batch, rope: torch.Tensor, cache: KVCache
+    ) -> None:
+        spec = cache.spec
+        tiling = attention.Tiling.of(batch, spec.heads // spec.kv_heads, spec.head_dim, hidden.dtype)
+
+        def attend(qkv: torch.Tensor, layer: AttentionLayer) -> torch.Tensor:
+            keys, values = cache.keys[layer.index], cache.values[layer.index]
+            rotate_and_store(qkv, rope, batch.slots, keys, values, layer)
+            return attention.attend(qkv, keys, values, batch, tiling, layer.window)
+
+        for layer in layers:
+            layer(hidden, attend)
+
+    def copy_blocks(self, cache: torch.Tensor, ids: torch.Tensor, piece: torch.Tensor, gather: bool) -> None:
+        pointwise.copy_blocks(cache, ids, piece, gather)

@@ -1,0 +1,21 @@
+"""Text for a built-in shape, which has no tokenizer: a byte is a token, and a token reads as its id."""
+
+from typing import Any
+
+
+class DummyTokenizer:
+    eos_token_ids: tuple[int, ...] = ()
+    longest_token_chars = 1
+    has_chat_template = True
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        return list(text.encode())
+
+    def decode(self, token_ids: list[int]) -> str:
+        return "".join(f" {token_id}" for token_id in token_ids)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        return self.decode([token_id]).encode()
+
+    def render_chat(self, messages: list[dict[str, Any]]) -> str:
+        return "\n".join(message["content"] for message in messages)
