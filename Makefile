@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install serve test lint docs
+.PHONY: install serve test lint docs gpu-check
 
 install: .venv/.installed
 
@@ -25,3 +25,7 @@ lint: install
 
 docs: install
 	$(BIN)/python -m twinpool.settings_reference > docs/settings.md
+
+# On the Python that is already there: it needs no Ray, no network and no .venv.
+gpu-check:
+	PYTHONPATH=.:$$PYTHONPATH $(PYTHON) benchmarks/gpu_check.py $(ARGS)

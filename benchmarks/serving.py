@@ -25,6 +25,7 @@ from engine.models.spec import ModelSpec
 from twinpool.settings import DEFAULT_MODEL
 
 Figures = dict[str, float]
+SETTLE_S = 2  # Some servers keep their cores spinning for a while after their last request.
 
 
 def fresh_prompt(tokens: int) -> list[int]:
@@ -82,17 +83,11 @@ WORKLOADS = {each.__name__: each for each in (solo, prefill, batch, stall)}
 
 
 def shares_of_ceilings(figures: Figures, spec: ModelSpec, bytes_per_s: float, flop_per_s: float) -> Figures:
-    """Counts only work that no server can avoid: 16-bit weights read once, and causal attention."""
-    attention_width = spec.heads * spec.head_dim
-    projected = 2 * attention_width + 2 * spec.kv_heads * spec.head_dim + 3 * spec.intermediate_size
-    layer_weights = spec.layers * spec.hidden_size * projected
     shares = {}
     if rate := figures.get("solo, tokens/s"):
-        weight_bytes = 2 * (layer_weights + spec.vocab_size * spec.hidden_size)
-        shares["solo, share of memory bandwidth"] = rate * weight_bytes / bytes_per_s
+        shares["solo, share of memory bandwidth"] = rate * ceilings.weight_bytes(spec) / bytes_per_s
     if rate := figures.get("prefill, tokens/s"):
-        flop = 2 * layer_weights + 4 * spec.layers * attention_width * 1024 / 2
-        shares["prefill, share of matrix rate"] = rate * flop / flop_per_s
+        shares["prefill, share of matrix rate"] = rate / 1024 * ceilings.prefill_flop(spec, 1024) / flop_per_s
     return shares
 
 
@@ -108,11 +103,12 @@ def main() -> None:
     for url in arguments.urls:
         token_times(url, fresh_prompt(32), 8)
     for _ in range(arguments.rounds):
-        flop_per_s, bytes_per_s = ceilings.float32_flop_per_s(), ceilings.memory_bytes_per_s()
+        flop_per_s, bytes_per_s = ceilings.flop_per_s(), ceilings.memory_bytes_per_s()
         rows["machine", "memory, GB/s"].append(bytes_per_s / 1e9)
         rows["machine", "float32 matrix product, GFLOP/s"].append(flop_per_s / 1e9)
         for workload in arguments.only.split(","):
             for url in arguments.urls:
+                time.sleep(SETTLE_S)
                 figures = WORKLOADS[workload](url)
                 for name, value in (
                     figures | shares_of_ceilings(figures, spec, bytes_per_s, flop_per_s)

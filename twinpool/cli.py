@@ -1,6 +1,7 @@
 """The `twinpool` command."""
 
 import logging
+import os
 import signal
 import sys
 from pathlib import Path
@@ -51,6 +52,15 @@ def serve(model_argument: str | None, config: Path | None, **options: Any) -> No
     run(settings)
 
 
+@twinpool.command()
+def doctor() -> None:
+    """Check versions, devices, kernels and KV transfer on this machine."""
+    from twinpool.doctor import run
+
+    if not run():
+        sys.exit(1)
+
+
 def main() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)-7s %(message)s", "%H:%M:%S"))
@@ -58,6 +68,7 @@ def main() -> None:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # It warns of each failed reverse lookup.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         twinpool.main(prog_name="twinpool", standalone_mode=False)

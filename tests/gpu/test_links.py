@@ -1,0 +1,20 @@
+"""Links between two processes: NCCL on a GPU, and otherwise Gloo."""
+
+import pytest
+import torch
+
+from kvtransfer import channel
+from kvtransfer.probe import Probe
+
+
+def test_two_processes_send_to_each_other_at_once_and_one_survives_the_other(device, monkeypatch):
+    with Probe(device) as probe:
+        assert all(probe.exchange() > 0 for _ in range(5))
+        monkeypatch.setattr(channel, "PIECE_TIMEOUT_S", 3.0)
+        probe.peer.kill()
+        probe.peer.wait()
+        with pytest.raises(ConnectionError):
+            probe.exchange()
+    assert torch.ones(8, device=device).sum().item() == 8
+    with Probe(device) as probe:
+        assert probe.exchange() > 0
