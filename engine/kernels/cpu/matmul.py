@@ -19,6 +19,7 @@ STORE, ADD, GATE = range(3)
 
 _PREFETCH_BYTES = 1024 if PANEL_WIDTH == 16 else 3072
 _PANELS_PER_TASK = 4
+_UNROLL = 4
 _PARALLEL_NORM_ROWS = 32  # Below this, waking the other threads costs more than it saves.
 _ROW_BLOCK_BYTES = 192 * 1024  # Input rows that stay in a core's L2 cache while panels pass.
 
@@ -67,12 +68,19 @@ def _tile(
     sums: Tile, x: Array, weight: Array, bias: Array, out: Array, row: int, panel: int, ending: int
 ) -> None:
     depth = x.shape[1]
-    line = weight.shape[2] * weight.itemsize
-    for k in range(depth):
-        at = panel * depth + k
-        for byte in range(0, PANEL_WIDTH * 2, 64):
-            simd.prefetch(weight, at * line + byte + _PREFETCH_BYTES)
-        sums = simd.accumulate(sums, x, row * depth + k, depth, simd.load(weight, at * PANEL_WIDTH, sums[0]))
+    value_bytes = weight.shape[2] * weight.itemsize // PANEL_WIDTH
+    source, at = row * depth, panel * depth * PANEL_WIDTH
+    # Unrolled, because where two threads share a core, the loop's own instructions are not free.
+    for _ in range(depth // _UNROLL):
+        for byte in range(0, _UNROLL * PANEL_WIDTH * 2, 64):
+            simd.prefetch(weight, at * value_bytes + byte + _PREFETCH_BYTES)
+        for k in range(_UNROLL):
+            sums = simd.accumulate(
+                sums, x, source + k, depth, simd.load(weight, at + k * PANEL_WIDTH, sums[0])
+            )
+        source, at = source + _UNROLL, at + _UNROLL * PANEL_WIDTH
+    for k in range(depth % _UNROLL):
+        sums = simd.accumulate(sums, x, source + k, depth, simd.load(weight, at + k * PANEL_WIDTH, sums[0]))
     for index, vector in enumerate(sums):
         _finish(vector, bias, out, row + index, panel, ending)
 
