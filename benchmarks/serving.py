@@ -1,9 +1,10 @@
 """Measures OpenAI-compatible servers in turn, beside the machine's ceilings.
 
-    python benchmarks/serving.py http://127.0.0.1:8000 [PEER_URL ...] [--rounds 5] [--only solo,stall]
+    python benchmarks/serving.py http://127.0.0.1:8000 [PEER_URL ...] [--only solo,stall | --ceilings]
 
-Every round measures the ceilings and then each server, so that a ratio compares figures taken
-seconds apart. Prompts are random token ids, which no prefix cache has seen.
+Each workload runs on every server before the next, so that a ratio compares figures taken seconds
+apart. Prompts are random token ids, which no prefix cache has seen. With --ceilings, the device's own
+rate is measured just before and just after each run, and their mean is its ceiling.
 """
 
 import argparse
@@ -14,8 +15,10 @@ import threading
 import time
 import urllib.request
 from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
+from functools import partial
+from itertools import pairwise, product
 
 import ceilings
 
@@ -82,13 +85,19 @@ def stall(url: str) -> Figures:
 WORKLOADS = {each.__name__: each for each in (solo, prefill, batch, stall)}
 
 
-def shares_of_ceilings(figures: Figures, spec: ModelSpec, bytes_per_s: float, flop_per_s: float) -> Figures:
-    shares = {}
-    if rate := figures.get("solo, tokens/s"):
-        shares["solo, share of memory bandwidth"] = rate * ceilings.weight_bytes(spec) / bytes_per_s
-    if rate := figures.get("prefill, tokens/s"):
-        shares["prefill, share of matrix rate"] = rate / 1024 * ceilings.prefill_flop(spec, 1024) / flop_per_s
-    return shares
+def beside_ceilings(url: str, spec: ModelSpec) -> Figures:
+    def around(ceiling: Callable[[], float], workload: Callable[[str], Figures]) -> tuple[float, float]:
+        before, rate, after = ceiling(), next(iter(workload(url).values())), ceiling()
+        return rate, (before + after) / 2
+
+    solo_rate, bytes_per_s = around(ceilings.memory_bytes_per_s, solo)
+    prefill_rate, flop_per_s = around(ceilings.flop_per_s, prefill)
+    return {
+        "memory, GB/s": bytes_per_s / 1e9,
+        "solo, share of it": solo_rate * ceilings.weight_bytes(spec) / bytes_per_s,
+        "float32 matrix product, GFLOP/s": flop_per_s / 1e9,
+        "prefill, share of it": prefill_rate / 1024 * ceilings.prefill_flop(spec, 1024) / flop_per_s,
+    }
 
 
 def main() -> None:
@@ -97,25 +106,20 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", default=",".join(WORKLOADS))
+    parser.add_argument("--ceilings", action="store_true", help="solo and prefill as shares of the machine's")
     arguments = parser.parse_args()
-    spec = read_spec(fetch_description(arguments.model))
+    workloads: list[Callable[[str], Figures]] = [WORKLOADS[name] for name in arguments.only.split(",")]
+    if arguments.ceilings:
+        workloads = [partial(beside_ceilings, spec=read_spec(fetch_description(arguments.model)))]
     rows: dict[tuple[str, str], list[float]] = defaultdict(list)
     for url in arguments.urls:
         token_times(url, fresh_prompt(32), 8)
-    for _ in range(arguments.rounds):
-        flop_per_s, bytes_per_s = ceilings.flop_per_s(), ceilings.memory_bytes_per_s()
-        rows["machine", "memory, GB/s"].append(bytes_per_s / 1e9)
-        rows["machine", "float32 matrix product, GFLOP/s"].append(flop_per_s / 1e9)
-        for workload in arguments.only.split(","):
-            for url in arguments.urls:
-                time.sleep(SETTLE_S)
-                figures = WORKLOADS[workload](url)
-                for name, value in (
-                    figures | shares_of_ceilings(figures, spec, bytes_per_s, flop_per_s)
-                ).items():
-                    rows[url, name].append(value)
-                    if url != arguments.urls[0] and name in figures:
-                        rows[f"first / {url}", name].append(rows[arguments.urls[0], name][-1] / value)
+    for workload, url in product(workloads * arguments.rounds, arguments.urls):
+        time.sleep(SETTLE_S)
+        for name, value in workload(url).items():
+            rows[url, name].append(value)
+            if url != arguments.urls[0]:
+                rows[f"first / {url}", name].append(rows[arguments.urls[0], name][-1] / value)
     for (source, name), values in sorted(rows.items(), key=lambda row: row[0][0]):
         print(
             f"{source:<32} {name:<34} {statistics.median(values):8.2f}  ({min(values):.2f} to "
