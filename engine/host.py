@@ -20,8 +20,8 @@ def usable_cores() -> int:
     limits = [psutil.cpu_count(logical=False) or 1]
     if hasattr(process, "cpu_affinity"):
         limits.append(len(process.cpu_affinity()))
-    quotas = [*_cgroup_values("cpu.max")]
-    quotas += map(list.__add__, _cgroup_values("cpu.cfs_quota_us"), _cgroup_values("cpu.cfs_period_us"))
+    version_1 = zip(_cgroup_values("cpu.cfs_quota_us"), _cgroup_values("cpu.cfs_period_us"), strict=True)
+    quotas = [*_cgroup_values("cpu.max"), *(quota + period for quota, period in version_1)]
     limits += [math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdigit()]
     return min(limits)
 

@@ -1,6 +1,7 @@
 """SmolLM2 behind the official client, from one worker and from two pools of Ray actors."""
 
 import json
+import socket
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
@@ -263,6 +264,12 @@ def test_other_refusals_have_the_same_shape(server):
         server.client.completions.create(model="other", prompt="x", stream=True)
     with pytest.raises(openai.BadRequestError, match="1024 tokens, and the limit is 1023"):
         server.complete([1] * 1024, 1)
+
+
+def test_a_body_over_the_limit_is_refused_before_it_is_sent(server):
+    with socket.create_connection(("127.0.0.1", server.port), timeout=30) as connection:
+        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 16777217\r\n\r\n")
+        assert connection.recv(12) == b"HTTP/1.1 413"
 
 
 def test_tiny_values_act_as_their_limit(server):

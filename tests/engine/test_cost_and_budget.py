@@ -2,6 +2,7 @@ from dataclasses import astuple
 
 import pytest
 
+from cluster.messages import Notice
 from engine.scheduling.cost import CostModel
 from tests.support.policy import COST, Bench
 
@@ -57,8 +58,6 @@ def test_chunks_grow_to_the_ceiling_when_nobody_is_streaming():
 
 
 def test_a_target_that_cannot_be_met_is_reported_once_and_prompts_progress():
-    from cluster.messages import Notice
-
     bench, steps = stream_beside_long_prompt(itl_slo_ms=1)
     assert {size for size, _ in steps} == {16}
     (notice,) = bench.sent(Notice)

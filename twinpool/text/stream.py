@@ -22,6 +22,8 @@ class Detokenizer:
     def add(self, token_id: int) -> str:
         self._pending.append(token_id)
         text = self._pending_text()
+        if not text:  # A run of special tokens must not be decoded again for each one more.
+            del self._pending[_CONTEXT_TOKENS:]
         return "" if not text or text.endswith(_UNFINISHED) else self._release(text)
 
     def flush(self) -> str:
