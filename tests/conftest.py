@@ -1,6 +1,17 @@
+import importlib
+from contextlib import suppress
+
 import pytest
+import torch
 
 pytest.register_assert_rewrite("tests.support")
+
+# Triton decides whether its own library is interpreted when it is first imported, and transformers
+# may import it long before the tests of the GPU's path run.
+if not torch.cuda.is_available():
+    with pytest.MonkeyPatch.context() as patch, suppress(ImportError):
+        patch.setenv("TRITON_INTERPRET", "1")
+        importlib.import_module("triton.language")
 
 
 @pytest.fixture(scope="session")
