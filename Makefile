@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install serve test lint docs gpu-check
+.PHONY: install serve test lint docs proto gpu-check
 
 install: .venv/.installed
 
@@ -15,7 +15,7 @@ serve: install
 	$(BIN)/twinpool serve $(MODEL) $(ARGS)
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -25,6 +25,11 @@ lint: install
 
 docs: install
 	$(BIN)/python -m twinpool.settings_reference > docs/settings.md
+
+PROTO_OUT ?= .
+proto: install
+	$(BIN)/python -m grpc_tools.protoc -I. --python_out=$(PROTO_OUT) --pyi_out=$(PROTO_OUT) \
+		--grpc_python_out=$(PROTO_OUT) twinpool/rpc/twinpool.proto
 
 # On the Python that is already there: it needs no Ray, no network and no .venv.
 gpu-check:

@@ -11,7 +11,7 @@ import time
 from typing import Any
 
 from cluster.messages import Event, Ready, Reserve, Role, Submit
-from cluster.worker_config import Knobs, WorkerConfig
+from cluster.worker_config import Knobs, ModelSource, WorkerConfig
 from engine.models.config import read_spec
 from engine.models.files import fetch_description, fetch_weights
 from engine.scheduling.request import Request, Token
@@ -43,10 +43,9 @@ def measure(chunk: int | None) -> None:
     knobs = Knobs(max_batch_prefill_tokens=chunk, max_batch_total_tokens=2304, enable_prefix_caching=False)
     roles: tuple[Role, ...] = ("prefill", "decode")
     events, to = context.Queue(), {role: context.Queue() for role in roles}
+    source = ModelSource(str(folder), read_spec(folder))
     configs = [
-        WorkerConfig(
-            role, role, str(folder), read_spec(folder), knobs, "cpu", 1, 2, 1, 1, "127.0.0.1", "", ""
-        )
+        WorkerConfig(role, role, source, knobs, "cpu", 1, 2, 1, 1, 30, "127.0.0.1", "", "", "")
         for role in roles
     ]
     processes = [

@@ -1,218 +1,293 @@
-"""A running cluster: launches the workers, and carries out what the router decides."""
+"""A running cluster: carries out what the router and the supervisor decide."""
 
 import asyncio
 import dataclasses
 import logging
+import secrets
 import time
-from collections.abc import AsyncGenerator
-from typing import Any, Literal
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 from cluster.gateway import Gateway
 from cluster.launchers import Launcher
-from cluster.layout import Layout, Seat
-from cluster.messages import Event, Hello, Notice, Ready, StartFailed, Status
-from cluster.router import Deliver, Router, Send
-from cluster.worker_config import Knobs, WorkerConfig
-from engine.errors import SetupError
-from engine.models.spec import ModelSpec
+from cluster.layout import Layout, Node, NoNodeError, Seat, Wishes, plan_layout
+from cluster.messages import Event, Notice, Status
+from cluster.router import Deliver, Fail, Router, Send
+from cluster.stream import Stream, UnservedError, Why
+from cluster.supervisor import REMIND_EVERY_S, End, Launch, Post, Supervisor
+from cluster.worker_config import Knobs, ModelSource, WorkerConfig
+from engine.errors import SetupError, first_line
 from engine.scheduling.request import Request, Token
 
 log = logging.getLogger("twinpool")
 
 _LOOPBACK = "127.0.0.1"
 _TICK_S = 0.25
+_POLL_S = 1.0
 _LINKS_TIMEOUT_S = 150.0
-_REMIND_EVERY_S = 30.0
+_LATE_BY_TIMEOUTS = 3
+
+_Result = TypeVar("_Result")
 
 
-class UnavailableError(Exception):
-    """No worker can take or finish the request."""
-
-
-@dataclasses.dataclass
-class _Process:
-    seat: Seat
-    state: Literal["starting", "ready", "dead"] = "starting"
-    pid: int | None = None
+@dataclasses.dataclass(frozen=True)
+class Patience:
+    worker_timeout_s: float
+    outage_timeout_s: float
+    drain_grace_s: float
 
 
 class Cluster:
     """Lives on one event loop."""
 
-    def __init__(self, layout: Layout, launcher: Launcher) -> None:
-        self._layout, self._launcher = layout, launcher
-        self._router = Router()
-        self._processes = {seat.worker_id: _Process(seat) for seat in layout.seats}
-        self._streams: dict[int, asyncio.Queue[Token | None]] = {}
-        self._started = self._stopping = False
-        self._start_failure: str | None = None
-        self._changed = asyncio.Event()
-        self.max_model_len = 0  # Known once the workers have sized their pools.
-        nodes = layout.nodes
-        remote = any(not node.is_here for node in nodes)
-        host = next(node.address for node in launcher.nodes() if node.is_here) if remote else _LOOPBACK
-        self._gateway = Gateway(host, self._on_events, self._on_closed)
+    def __init__(
+        self, launcher: Launcher, wishes: Wishes, model: ModelSource, knobs: Knobs, patience: Patience
+    ) -> None:
+        self._launcher, self._wishes, self._model, self._knobs = launcher, wishes, model, knobs
+        self.router = Router(patience.outage_timeout_s)
+        self.supervisor = Supervisor(self.router, patience.worker_timeout_s, patience.drain_grace_s)
+        self.max_model_len, self.itl_slo_ms = 0, 0.0  # Known once the first workers have started.
+        self._admitting, self._ended, self._link_secret = True, False, secrets.token_hex(16)
+        self._streams: dict[int, tuple[Stream, int]] = {}  # By handle.
+        self._late_by_s = _LATE_BY_TIMEOUTS * patience.worker_timeout_s
+        self._launcher_thread = ThreadPoolExecutor(1, "launcher")
+        self._tasks: set[asyncio.Task[None]] = set()
+        here = next(node for node in launcher.nodes() if node.is_here)
+        self._gateway = Gateway(self._address(here), self._on_events, self._on_closed)
+
+    @property
+    def refusal(self) -> Why | None:
+        """Why a request would be turned away now."""
+        return "stopping" if not self._admitting else None if self.max_model_len else "starting"
 
     @property
     def serving(self) -> bool:
-        return self._started and not self._stopping and bool(self._router.members)
+        return not self.refusal and self.router.has_worker
 
-    async def start(self, model: str, spec: ModelSpec, knobs: Knobs) -> None:
-        """Returns when every worker is ready and every link is warm."""
+    async def start(self) -> None:
+        """Returns when every worker that has a node is ready or has failed, and every link is warm."""
         await self._gateway.start()
-        nodes = self._layout.nodes
-        for seat in self._layout.seats:
-            config = WorkerConfig(
-                id=seat.worker_id,
-                role=seat.role,
-                model=model,
-                spec=spec,
-                knobs=knobs,
-                device=self._layout.device,
-                cores=seat.node.cores // nodes[seat.node],
-                workers_on_node=nodes[seat.node],
-                workers_on_gpu=self._layout.workers_on_gpu(seat.node),
-                links=self._layout.links_of(seat),
-                host=seat.node.address if len(nodes) > 1 else _LOOPBACK,
-                router_address=self._gateway.address,
-                router_token=self._gateway.token,
-            )
-            self._launcher.launch(config, seat.node)
-        await self._wait_for_workers()
+        layout = await self._plan()
+        log.info("%s on %d %s worker(s): %s", layout.mode, len(layout.seats), layout.device, layout.reason)
+        self.supervisor.follow(layout, time.monotonic())
+        self._spawn(self._tick_forever())
+        self._spawn(self._poll_forever())
         deadline = time.monotonic() + _LINKS_TIMEOUT_S
-        while not self._router.links.all_up:
-            if time.monotonic() > deadline:
+        while not (
+            (up := self.supervisor.first_round_is_over and self.router.members) and self.router.links.all_up
+        ):
+            if reason := self.supervisor.hopeless:
+                raise SetupError(reason)
+            if not up:
+                deadline = time.monotonic() + _LINKS_TIMEOUT_S
+            elif time.monotonic() > deadline:
                 raise SetupError("the workers cannot connect to each other; the warnings above say why")
-            await self._tick()
-        self.max_model_len = min(each.ready.max_model_len for each in self._router.members.values())
-        self._started = True
+            await asyncio.sleep(0.02)
+        self.max_model_len = min(each.ready.max_model_len for each in self.router.members.values())
+        self.itl_slo_ms = max(each.ready.itl_slo_ms for each in self.router.members.values())
+        # A later worker must take every request that was admitted, or not start.
+        self._knobs = dataclasses.replace(self._knobs, max_model_len=self.max_model_len)
 
-    async def supervise(self) -> None:
-        """Returns when no worker is left."""
-        while self._router.members:
-            await self._tick()
+    def stop_admitting(self) -> None:
+        self._admitting = False
 
     def end_requests(self) -> None:
         """Refuses new requests, and ends those under way with an error."""
-        self._stopping = True
-        for stream in self._streams.values():
-            stream.put_nowait(None)
+        self._admitting, self._ended = False, True
+        for stream, _ in self._streams.values():
+            stream.fail("stopping")
 
     async def stop(self) -> None:
         self.end_requests()
+        for task in self._tasks:
+            task.cancel()
+        self._gateway.fence_all()
+        self._launcher_thread.shutdown(cancel_futures=True)
         self._launcher.close()
         await self._gateway.stop()
 
-    async def generate(self, request: Request) -> AsyncGenerator[Token, None]:
-        """Closing the generator cancels the request, wherever it is."""
-        if not self.serving:
-            raise UnavailableError("no worker is ready")
-        handle = self._router.submit(request)
-        stream = self._streams[handle] = asyncio.Queue()
-        self._carry_out()
-        try:
-            while token := await stream.get():
-                yield token
-                if token.finish_reason:
-                    return
-            raise UnavailableError(
-                "the server is shutting down" if self._stopping else "every worker has died"
-            )
-        finally:
-            del self._streams[handle]
-            self._router.cancel(handle)
+    @contextmanager
+    def generate(self, requests: list[Request], timeout_s: float | None = None) -> Iterator[Stream]:
+        """Leaving the block cancels the requests, wherever they are."""
+        if self._ended:
+            raise UnservedError("stopping")
+        stream = Stream(self.router, requests, time.monotonic(), self._carry_out)
+        self._streams |= {handle: (stream, index) for index, handle in enumerate(stream.handles)}
+
+        def end(why: Why) -> None:
+            stream.fail(why)
             self._carry_out()
 
+        timer = (
+            None if timeout_s is None else asyncio.get_running_loop().call_later(timeout_s, end, "deadline")
+        )
+        try:
+            self._carry_out()
+            yield stream
+        finally:
+            if timer:
+                timer.cancel()
+            end("stopping")
+            for handle in stream.handles:
+                del self._streams[handle]
+
     def describe(self) -> dict[str, Any]:
-        workers = []
-        for worker_id, process in self._processes.items():
-            member = self._router.members.get(worker_id)
-            workers.append(
-                {
-                    "id": worker_id,
-                    "role": process.seat.role,
-                    "state": process.state,
-                    "pid": process.pid,
-                    "node": process.seat.node.address,
-                    "device": self._layout.device,
-                    "kv_blocks_total": member.ready.kv_blocks_total if member else 0,
-                    **dataclasses.asdict(member.status if member else Status()),
-                }
-            )
-        transfers = dataclasses.asdict(self._router.transfers)
-        return {"mode": self._layout.mode, "workers": workers, "kv_transfers": transfers}
+        totals = self.router.totals
+        return {
+            "mode": self.supervisor.layout.mode,
+            "workers": [self._describe(post) for post in self.supervisor.posts.values()],
+            "kv_transfers": {
+                "completed": totals.transfers_completed,
+                "failed": totals.transfers_failed,
+                "bytes": totals.transfer_bytes,
+            },
+            "resumes": totals.resumes.total(),
+            "unplaced_requests": self.router.unplaced,
+        }
 
-    async def _wait_for_workers(self) -> None:
-        remind_at = time.monotonic() + _REMIND_EVERY_S
-        while starting := {name: each for name, each in self._processes.items() if each.state == "starting"}:
-            for worker_id, process in starting.items():
-                if process.pid is None and (reason := self._launcher.exit_reason(worker_id)):
-                    raise SetupError(f"{worker_id} did not start: {reason}")
-            if time.monotonic() > remind_at:
-                remind_at += _REMIND_EVERY_S
-                if absent := [name for name, each in starting.items() if each.pid is None]:
-                    log.warning(
-                        "no process yet for %s; is something else using the node's CPUs or GPUs?",
-                        ", ".join(absent),
-                    )
-            await self._tick()
+    def _describe(self, post: Post) -> dict[str, Any]:
+        seat, member = post.seat, self.router.members.get(post.seat.worker_id)
+        return {
+            "id": seat.worker_id,
+            "role": seat.role,
+            "state": post.state,
+            "pid": post.pid,
+            "node": seat.node and seat.node.address,
+            "device": self.supervisor.layout.device,
+            "kv_blocks_total": member.ready.kv_blocks_total if member else 0,
+            **dataclasses.asdict(member.status if member else Status()),
+            "links": len(self.router.links.of(seat.worker_id)) if member else 0,
+            "restarts": max(0, post.launches - 1),
+            "last_error": post.error,
+        }
 
-    async def _tick(self) -> None:
-        timer = asyncio.get_running_loop().call_later(_TICK_S, self._changed.set)
-        await self._changed.wait()
-        self._changed.clear()
-        timer.cancel()
-        if self._start_failure:
-            raise SetupError(self._start_failure)
-        self._router.links.reconnect(time.monotonic())
-        self._carry_out()
+    # Inputs
+
+    async def _plan(self) -> Layout:
+        elastic, remind_s = self._launcher.nodes_may_change, 0.0
+        while True:
+            try:
+                return plan_layout(self._wishes, await self._in_launcher(self._launcher.nodes), fill=elastic)
+            except NoNodeError as error:
+                if not elastic:
+                    raise
+                if time.monotonic() >= remind_s:
+                    remind_s = time.monotonic() + REMIND_EVERY_S
+                    log.warning("waiting for a node to join the Ray cluster: %s", error)
+            await asyncio.sleep(_POLL_S)
 
     def _on_events(self, worker_id: str, events: tuple[Event, ...]) -> None:
-        process, now = self._processes[worker_id], time.monotonic()
+        now = time.monotonic()
         for event in events:
-            match event:
-                case Hello(pid=pid):
-                    process.pid = pid
-                case Ready():
-                    self._log_ready(process, event)
-                    process.state = "ready"
-                    self._router.add_worker(worker_id, process.seat.role, event)
-                case StartFailed(reason):
-                    self._start_failure = self._start_failure or reason
-                case Notice(text, warning):
-                    log.log(logging.WARNING if warning else logging.INFO, "%s: %s", worker_id, text)
-                case _:
-                    self._router.handle(worker_id, event, now)
+            if isinstance(event, Notice):
+                _log(event, f"{worker_id}: ")
+            elif not isinstance(event, Token):
+                self.supervisor.handle(worker_id, event, now)
+            self.router.handle(worker_id, event, now)
         self._carry_out()
-        if not self._started:
-            self._changed.set()
 
     def _on_closed(self, worker_id: str) -> None:
-        self._processes[worker_id].state = "dead"
-        if not self._started:
-            self._start_failure = self._start_failure or f"{worker_id} died while starting; is memory short?"
-        elif not self._stopping:
-            log.error("%s has died; its requests move to the other workers", worker_id)
-        self._router.remove_worker(worker_id)
+        self.supervisor.closed(worker_id, time.monotonic())
         self._carry_out()
-        self._changed.set()
 
-    def _log_ready(self, process: _Process, ready: Ready) -> None:
-        """The limits are shown once for each role."""
-        shown = any(each.role == process.seat.role for each in self._router.members.values())
-        log.info(
-            "%s is ready, pid %s%s",
-            process.seat.worker_id,
-            process.pid,
-            "" if shown else f"\n{ready.summary}",
-        )
+    async def _tick_forever(self) -> None:
+        while True:
+            now = time.monotonic()
+            self.supervisor.tick(now, replacing=not self.supervisor.hopeless)
+            self.router.tick(now)
+            self._carry_out()
+            await asyncio.sleep(_TICK_S)
+
+    async def _poll_forever(self) -> None:
+        """For what only the launcher knows: the nodes, and a process that ended before it called."""
+        while True:
+            await asyncio.sleep(_POLL_S)
+            try:
+                if self._launcher.nodes_may_change:
+                    nodes = await self._in_launcher(self._launcher.nodes)
+                    self.supervisor.follow(self.supervisor.layout.on(nodes), time.monotonic())
+                    self._carry_out()
+                for worker_id, post in list(self.supervisor.posts.items()):
+                    if post.state == "starting" and not post.pid:
+                        await self._expect_no_reason(post, self._launcher.exit_reason, worker_id)
+            except Exception as error:  # Streams do not need Ray, so they outlive its troubles.
+                log.warning("cannot ask the launcher about workers: %s", first_line(error))
+
+    # Outputs
 
     def _carry_out(self) -> None:
-        for effect in self._router.drain():
-            match effect:
-                case Deliver(handle, token):
-                    self._streams[handle].put_nowait(token)
-                case Send(worker_id, command):
-                    self._gateway.send(worker_id, command)
-                case Notice(text):
-                    log.warning("%s", text)
+        for order in self.supervisor.drain():
+            match order:
+                case Launch(seat, node):
+                    self._spawn(self._launch(self._config(seat, node), node))
+                case End(worker_id):
+                    self._gateway.fence(worker_id)
+                    self._launcher_thread.submit(self._launcher.end, worker_id)
+                case Notice():
+                    _log(order)
+        while effects := self.router.drain():
+            for effect in effects:
+                match effect:
+                    case Deliver():
+                        stream, index = self._streams[effect.handle]
+                        stream.put((index, effect.item))
+                    case Send(worker_id, command):
+                        self._gateway.send(worker_id, command)
+                    case Fail(handle, why):
+                        self._streams[handle][0].fail(why)
+                    case Notice():
+                        _log(effect)
+
+    async def _launch(self, config: WorkerConfig, node: Node) -> None:
+        def launch() -> str | None:
+            try:
+                self._launcher.launch(config, node)
+            except Exception as error:  # Out of memory or of files, say, which may pass.
+                return first_line(error)
+            return None
+
+        if post := self.supervisor.posts.get(config.id):
+            await self._expect_no_reason(post, launch)
+
+    async def _expect_no_reason(self, post: Post, ask: Callable[..., str | None], *arguments: str) -> None:
+        launches = post.launches
+        reason = await self._in_launcher(ask, *arguments)
+        if reason and post.state == "starting" and post.launches == launches:
+            worker_id = post.seat.worker_id
+            self.supervisor.lost([worker_id], f"{worker_id} ended at once: {reason}", time.monotonic())
+            self._carry_out()
+
+    def _config(self, seat: Seat, node: Node) -> WorkerConfig:
+        layout = self.supervisor.layout
+        return WorkerConfig(
+            id=seat.worker_id,
+            role=seat.role,
+            model=self._model,
+            knobs=self._knobs,
+            device=layout.device,
+            cores=node.cores // layout.nodes[node],
+            workers_on_node=layout.nodes[node],
+            workers_on_gpu=layout.workers_on_gpu(node),
+            links=layout.links_of(seat),
+            patience_s=self._late_by_s,
+            host=self._address(node),
+            router_address=self._gateway.address,
+            router_token=self._gateway.invite(seat.worker_id),
+            link_secret=self._link_secret,
+        )
+
+    def _address(self, node: Node) -> str:
+        return node.address if self._launcher.nodes_may_change else _LOOPBACK
+
+    async def _in_launcher(self, call: Callable[..., _Result], *arguments: str) -> _Result:
+        return await asyncio.wrap_future(self._launcher_thread.submit(call, *arguments))
+
+    def _spawn(self, job: Any) -> None:
+        self._tasks.add(task := asyncio.create_task(job))
+        task.add_done_callback(self._tasks.discard)
+
+
+def _log(notice: Notice, prefix: str = "") -> None:
+    log.log(logging.WARNING if notice.warning else logging.INFO, "%s%s", prefix, notice.text)

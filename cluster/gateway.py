@@ -1,15 +1,23 @@
 """The gRPC server that workers call. Each holds one stream open for its whole life."""
 
 import asyncio
-import hmac
+import hashlib
 import secrets
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
 
 from cluster import wire
-from cluster.messages import Command, Commands, Event, Hello
+from cluster.messages import Command, Commands, Event
+
+
+@dataclass
+class _Incarnation:
+    worker_id: str
+    outbox: asyncio.Queue[Command] = field(default_factory=asyncio.Queue)
+    fenced: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Gateway:
@@ -20,11 +28,11 @@ class Gateway:
         on_closed: Callable[[str], None],
     ) -> None:
         self._on_events, self._on_closed = on_events, on_closed
-        self._outboxes: dict[str, asyncio.Queue[Command]] = {}
-        self.token = secrets.token_hex(16)
+        self._current: dict[str, _Incarnation] = {}
+        self._invited: dict[bytes, _Incarnation] = {}  # By the hash of a token that is not used yet.
         join = grpc.stream_stream_rpc_method_handler(self._join, wire.EVENTS.decode, wire.COMMANDS.encode)
         service = grpc.method_handlers_generic_handler(wire.SERVICE, {wire.METHOD: join})
-        self._server = grpc.aio.server(handlers=[service], options=wire.GRPC_OPTIONS)
+        self._server = grpc.aio.server(handlers=[service], options=wire.ROUTER_OPTIONS)
         host = f"[{host}]" if ":" in host else host
         self.address = f"{host}:{self._server.add_insecure_port(f'{host}:0')}"
 
@@ -32,34 +40,59 @@ class Gateway:
         await self._server.start()
 
     async def stop(self) -> None:
-        await self._server.stop(grace=None)
+        await self._server.stop(grace=0.5)  # For the streams that have just been fenced.
+
+    def invite(self, worker_id: str) -> str:
+        """A token that lets one process join as this worker, once."""
+        token = secrets.token_hex(16)
+        self._current[worker_id] = self._invited[_hash(token)] = _Incarnation(worker_id)
+        return token
+
+    def fence(self, worker_id: str) -> None:
+        """From now on nothing is heard of the worker's present process, not even that it has gone."""
+        if incarnation := self._current.pop(worker_id, None):
+            incarnation.fenced.set()
+            self._invited = {key: each for key, each in self._invited.items() if each is not incarnation}
+
+    def fence_all(self) -> None:
+        for worker_id in list(self._current):
+            self.fence(worker_id)
 
     def send(self, worker_id: str, command: Command) -> None:
-        self._outboxes[worker_id].put_nowait(command)
+        if incarnation := self._current.get(worker_id):
+            incarnation.outbox.put_nowait(command)
 
     async def _join(self, requests: Any, context: Any) -> None:
         headers = dict(context.invocation_metadata())
-        if not hmac.compare_digest(headers.get(wire.TOKEN_HEADER, "").encode(), self.token.encode()):
+        if not (incarnation := self._invited.pop(_hash(headers.get(wire.TOKEN_HEADER, "")), None)):
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "not a worker of this cluster")
+            return
         if headers.get(wire.SCHEMA_HEADER) != wire.SCHEMA_DIGEST:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "it runs another version of Twinpool")
-        events = await context.read()
-        if events is grpc.aio.EOF or not isinstance(hello := events.items[0], Hello):
-            return
-        outbox = self._outboxes[hello.worker_id] = asyncio.Queue()
-        writer = asyncio.create_task(self._write(outbox, context))
+        jobs = (self._read(incarnation, context), _write(incarnation, context), incarnation.fenced.wait())
+        tasks = [asyncio.ensure_future(job) for job in jobs]
         try:
-            while events is not grpc.aio.EOF:
-                self._on_events(hello.worker_id, events.items)
-                events = await context.read()
+            await next(asyncio.as_completed(tasks))
+        except asyncio.InvalidStateError:
+            pass  # gRPC's word for a write to a peer that has gone.
         finally:
-            writer.cancel()
-            self._on_closed(hello.worker_id)
-            del self._outboxes[hello.worker_id]
-            await asyncio.gather(writer, return_exceptions=True)
+            for task in tasks:
+                task.cancel()
+            if not incarnation.fenced.is_set():
+                self._on_closed(incarnation.worker_id)
+            await asyncio.gather(*tasks, return_exceptions=True)
 
-    @staticmethod
-    async def _write(outbox: asyncio.Queue[Command], context: Any) -> None:
-        while True:
-            first = await outbox.get()
-            await context.write(Commands((first, *(outbox.get_nowait() for _ in range(outbox.qsize())))))
+    async def _read(self, incarnation: _Incarnation, context: Any) -> None:
+        while (events := await context.read()) is not grpc.aio.EOF and not incarnation.fenced.is_set():
+            self._on_events(incarnation.worker_id, events.items)
+
+
+async def _write(incarnation: _Incarnation, context: Any) -> None:
+    outbox = incarnation.outbox
+    while True:
+        first = await outbox.get()
+        await context.write(Commands((first, *(outbox.get_nowait() for _ in range(outbox.qsize())))))
+
+
+def _hash(token: str) -> bytes:
+    return hashlib.sha256(token.encode()).digest()

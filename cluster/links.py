@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 
-from cluster.messages import Command, Ready
+from cluster.messages import Command
+from cluster.records import Member
 from kvtransfer.protocol import Connect, Disconnect
 
 RECONNECT_AFTER_S = 2.0
@@ -15,7 +16,7 @@ class Link:
     id: int
     sender: str
     receiver: str
-    rendezvous: Ready
+    is_local: bool  # Both ends are on one node.
     confirmed_by: set[str] = field(default_factory=set)
 
     @property
@@ -24,28 +25,40 @@ class Link:
 
 
 class Links:
-    def __init__(self, send: Callable[[str, Command], None]) -> None:
-        self._send = send
+    """Links every pair while both have room for one more, and beyond that shares the links out evenly."""
+
+    def __init__(self, members: dict[str, Member], send: Callable[[str, Command], None]) -> None:
+        self._members, self._send = members, send
         self._open: dict[int, Link] = {}
-        self._cut: list[tuple[float, Link]] = []  # With when to try the pair again.
+        self._pairs: dict[str, dict[str, Link]] = {}  # By one end, then the other. Cut links stay here.
+        self._cut: dict[Link, float] = {}  # With when to try the pair again.
         self._ids = count(1)
 
     def get(self, link_id: int) -> Link | None:
         return self._open.get(link_id)
 
-    def into(self, receiver: str) -> list[Link]:
-        return [link for link in self._open.values() if link.receiver == receiver and link.is_up]
+    def of(self, worker_id: str) -> list[Link]:
+        """Those that are up."""
+        return [link for link in self._pairs[worker_id].values() if link.is_up]
 
     @property
     def all_up(self) -> bool:
         return not self._cut and all(link.is_up for link in self._open.values())
 
-    def open(self, sender: str, receiver: str, rendezvous: Ready) -> None:
-        link = Link(next(self._ids), sender, receiver, rendezvous)
-        self._open[link.id] = link
-        for end in (receiver, sender):
-            host, port = rendezvous.rendezvous_host, rendezvous.rendezvous_port
-            self._send(end, Connect(link.id, end == sender, host, port))
+    def add_worker(self, worker_id: str) -> list[Link]:
+        """Returns the links that were closed to make room."""
+        self._pairs[worker_id] = {}
+        return self._link_up(self._members[worker_id])
+
+    def remove_worker(self, worker_id: str) -> list[Link]:
+        """Call it once the worker is no member. Returns the links that were closed to make room."""
+        peers = list(self._pairs[worker_id])
+        for link in list(self._pairs[worker_id].values()):
+            self._forget(link)
+        del self._pairs[worker_id]
+        return [
+            link for peer in peers if peer in self._members for link in self._link_up(self._members[peer])
+        ]
 
     def confirm(self, link_id: int, worker_id: str) -> None:
         if link := self._open.get(link_id):
@@ -55,21 +68,53 @@ class Links:
         """Closes both ends. Returns the link, unless it was closed already."""
         if link := self._open.get(link_id):
             self._close(link)
-            self._cut.append((now_s + RECONNECT_AFTER_S, link))
+            self._cut[link] = now_s + RECONNECT_AFTER_S
         return link
 
     def reconnect(self, now_s: float) -> None:
-        while self._cut and self._cut[0][0] <= now_s:
-            _, link = self._cut.pop(0)
-            self.open(link.sender, link.receiver, link.rendezvous)
+        for link in [link for link, due_s in self._cut.items() if due_s <= now_s]:
+            del self._cut[link]
+            self._connect(self._members[link.sender], self._members[link.receiver])
 
-    def remove_worker(self, worker_id: str) -> None:
-        for link in list(self._open.values()):
-            if worker_id in (link.sender, link.receiver):
-                self._close(link)
-        self._cut = [each for each in self._cut if worker_id not in (each[1].sender, each[1].receiver)]
+    def _link_up(self, member: Member) -> list[Link]:
+        own, closed = self._pairs[member.id], []
+        peers = [
+            each
+            for each in self._members.values()
+            if {each.role, member.role} == {"prefill", "decode"} and each.id not in own
+        ]
+        peers.sort(
+            key=lambda each: (self._is_full(each), each.node != member.node, len(self._pairs[each.id]))
+        )
+        for peer in peers:
+            if self._is_full(member):
+                break
+            if self._is_full(peer):
+                richest = max(self._pairs[peer.id], key=lambda each: len(self._pairs[each]), default=None)
+                if not richest or len(self._pairs[richest]) <= len(own) + 1:
+                    continue
+                closed.append(self._pairs[peer.id][richest])
+                self._forget(closed[-1])
+            self._connect(*((member, peer) if member.role == "prefill" else (peer, member)))
+        return closed
+
+    def _is_full(self, member: Member) -> bool:
+        return len(self._pairs[member.id]) >= member.ready.max_links
+
+    def _connect(self, sender: Member, receiver: Member) -> None:
+        link = Link(next(self._ids), sender.id, receiver.id, sender.node == receiver.node)
+        self._open[link.id] = self._pairs[sender.id][receiver.id] = self._pairs[receiver.id][sender.id] = link
+        host, port = receiver.ready.rendezvous_host, receiver.ready.rendezvous_port
+        for end in (receiver, sender):
+            self._send(end.id, Connect(link.id, end is sender, host, port))
+
+    def _forget(self, link: Link) -> None:
+        if self._cut.pop(link, None) is None:
+            self._close(link)
+        del self._pairs[link.sender][link.receiver], self._pairs[link.receiver][link.sender]
 
     def _close(self, link: Link) -> None:
         del self._open[link.id]
+        link.confirmed_by.clear()
         for end in (link.receiver, link.sender):
             self._send(end, Disconnect(link.id))

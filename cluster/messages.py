@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from engine.scheduling.request import Request, Token
+from engine.scheduling.request import PromptScores, Request, Token
 from kvtransfer.protocol import (
     Announce,
     Connect,
@@ -36,15 +36,31 @@ class Cancel:
     request_id: int
 
 
-Command = Submit | Reserve | Cancel | Grant | Announce | FirstToken | Connect | Disconnect
+@dataclass(frozen=True, slots=True)
+class Vacate:
+    """Follows the `Cancel` of all that a worker has. It is sent back once no step is running."""
+
+    ticket: int
+
+
+Command = Submit | Reserve | Cancel | Vacate | Grant | Announce | FirstToken | Connect | Disconnect
 
 
 @dataclass(frozen=True, slots=True)
 class Hello:
     """The first message, sent before the model is loaded."""
 
-    worker_id: str
     pid: int
+
+
+@dataclass(frozen=True, slots=True)
+class Pulse:
+    """Sent twice a second, for as long as the step loop is idle or on time."""
+
+
+@dataclass(frozen=True, slots=True)
+class Leaving:
+    """The worker got SIGTERM. It goes on working until it is ended."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,11 +70,20 @@ class Ready:
     rendezvous_host: str
     rendezvous_port: int
     summary: str  # The worker's limits and memory budget, for the log.
+    max_links: int = 0  # As many as it has set memory aside for.
+    itl_slo_ms: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
 class StartFailed:
     reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Started:
+    """A prompt has left the queue: its first chunk is in the step that begins now."""
+
+    request_id: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,8 +103,8 @@ class Notice:
 
 
 Event = (
-    Hello | Ready | StartFailed | Status | Notice | Token
-    | Grant | Announce | FirstToken | Received | HandoffFailed | LinkUp | LinkDown
+    Hello | Pulse | Leaving | Ready | StartFailed | Status | Notice | Started | PromptScores | Token
+    | Vacate | Grant | Announce | FirstToken | Received | HandoffFailed | LinkUp | LinkDown
 )  # fmt: skip
 
 

@@ -19,6 +19,14 @@ SERVICE, METHOD = "twinpool.Router", "Join"
 TOKEN_HEADER, SCHEMA_HEADER = "twinpool-token", "twinpool-schema"
 # A batch of long prompts can pass gRPC's 4 MB default.
 GRPC_OPTIONS = (("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0))
+# A worker that is cut off from its front end gives up, and so frees its device, within a minute.
+WORKER_OPTIONS = (
+    *GRPC_OPTIONS,
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.keepalive_timeout_ms", 30_000),
+    ("grpc.http2.ping_timeout_ms", 30_000),
+)
+ROUTER_OPTIONS = (*GRPC_OPTIONS, ("grpc.http2.max_ping_strikes", 0), ("grpc.so_reuseport", 0))
 
 _Field = descriptor_pb2.FieldDescriptorProto
 _SCALARS = {

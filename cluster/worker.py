@@ -1,17 +1,20 @@
 """The step loop: does what a `WorkerPolicy` decides."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable
 
-from cluster.messages import Command, Event
+from cluster.messages import Command, Event, Reserve, Submit
 from cluster.worker_policy import WorkerPolicy
 from engine.device import LayerProgress
-from engine.kernels.reference import ReferenceKernels
 from engine.runner import Runner, Step
 from engine.scheduling.plan import Plan
-from kvtransfer.mover import Mover
+from kvtransfer.mover import LinkSettings, Mover
 from kvtransfer.protocol import Connect, Disconnect, LinkDown, LinkUp, Transfer, TransferEnded
+
+# A step is overdue after the slack, and this many times what it was predicted to take.
+_OVERDUE_FACTOR = 20
 
 
 class Worker:
@@ -26,21 +29,29 @@ class Worker:
         self,
         policy: WorkerPolicy,
         runner: Runner,
-        host: str,
+        links: LinkSettings,
         send: Callable[[list[Event]], None],
         overlap: bool,
+        step_slack_s: float = 30.0,
     ) -> None:
         self._policy, self._runner, self._send = policy, runner, send
         self._changed = threading.Condition()
         self._overlap, self._stopping = overlap, False
         self._step_started_s = 0.0
         self._progress: LayerProgress | None = None  # Of the step just planned, if a transfer follows it.
-        kernels = runner.model.kernels
-        if kernels.device.type == "cpu":  # Triton's interpreter, if in use, cannot run on two threads.
-            kernels = ReferenceKernels(kernels.device, kernels.activation_dtype)
-        self.mover = Mover(runner.cache, kernels, host, lambda report: self.handle([report]))
+        self._step_slack_s, self._overdue_s = step_slack_s, math.inf
+        self.mover = Mover(runner.cache, links, lambda report: self.handle([report]))
+
+    def is_advancing(self) -> bool:
+        """False while a step is overdue. With the lock stuck it never returns, which says the same."""
+        with self._changed:
+            return time.monotonic() < self._overdue_s
 
     def handle(self, messages: Iterable[Command | LinkUp | LinkDown | TransferEnded]) -> None:
+        messages = list(messages)
+        for message in messages:
+            if isinstance(message, Submit | Reserve):
+                self._compile_grammar(message)
         with self._changed:
             for message in messages:
                 match message:
@@ -83,8 +94,15 @@ class Worker:
             self._stopping = True
             self._changed.notify()
 
+    def _compile_grammar(self, message: Submit | Reserve) -> None:
+        """On the caller's thread, so that the step loop finds it ready."""
+        if (steering := message.request.sampling.steering) and steering.grammar:
+            self._runner.steerer.grammars.matcher(steering.grammar)
+
     def _commit(self, step: Step) -> None:
         samples = step.samples()
+        if step.scored:
+            self._send([*step.prompt_scores()])
         with self._changed:
             now = time.monotonic()
             self._policy.commit(samples, now - self._step_started_s, now)
@@ -97,9 +115,11 @@ class Worker:
                 plan, self._progress = self._policy.plan(time.monotonic()), None
                 changed_again = self._flush()
                 if plan or not wait:
+                    allowed_s = self._step_slack_s + _OVERDUE_FACTOR * self._policy.scheduler.predicted_s
+                    self._overdue_s = time.monotonic() + allowed_s
                     return plan, self._progress
                 if not changed_again:
-                    deadline = self._policy.next_deadline_s
+                    deadline, self._overdue_s = self._policy.next_deadline_s, math.inf
                     self._changed.wait(None if deadline is None else deadline - time.monotonic())
         return [], None
 

@@ -36,17 +36,25 @@ class Knobs:
 
 
 @dataclass(frozen=True)
+class ModelSource:
+    name: str  # A folder, or a hub name where the worker's node may not have the folder.
+    spec: ModelSpec
+    eos_token_ids: tuple[int, ...] = ()  # Empty for a built-in shape, which has no files.
+
+
+@dataclass(frozen=True)
 class WorkerConfig:
     id: str
     role: Role
-    model: str  # A folder, or a hub name where the worker's node may not have the folder.
-    spec: ModelSpec
+    model: ModelSource
     knobs: Knobs
     device: Literal["cpu", "cuda"]
     cores: int  # Its share of the node's.
     workers_on_node: int
     workers_on_gpu: int
     links: int
+    patience_s: float  # How late a step or a piece of KV may be.
     host: str  # The address that its own sockets listen on.
     router_address: str
-    router_token: str = field(repr=False)
+    router_token: str = field(repr=False)  # Good for this incarnation alone.
+    link_secret: str = field(repr=False)  # The same for the whole cluster.

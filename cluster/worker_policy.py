@@ -7,7 +7,7 @@ first runs.
 
 from dataclasses import dataclass
 
-from cluster.messages import Cancel, Event, Notice, Reserve, Role, Status, Submit
+from cluster.messages import Cancel, Event, Notice, Reserve, Role, Started, Status, Submit, Vacate
 from decode_worker.batch_control import BatchControl
 from decode_worker.role import DecodeRole
 from engine.scheduling.budget import MIN_CHUNK_TOKENS, Budget, Spent, StepLimits
@@ -19,7 +19,7 @@ from engine.scheduling.sequence import Sequence
 from kvtransfer.protocol import Announce, FirstToken, Grant, Transfer, TransferEnded
 from prefill_worker.role import PrefillLimits, PrefillRole
 
-Input = Submit | Reserve | Cancel | Grant | Announce | FirstToken | TransferEnded
+Input = Submit | Reserve | Cancel | Vacate | Grant | Announce | FirstToken | TransferEnded
 
 # A reservation waits out the prefill worker's whole queue, and a hold only the decode worker's.
 RESERVATION_TIMEOUTS = 10
@@ -48,8 +48,12 @@ class WorkerPolicy:
         self._good_steps = self._slow_steps = 0
         self._said: set[str] = set()
         self._status = Status()
+        self._unstarted: set[int] = set()
+        self._vacate: Vacate | None = None
 
     def handle(self, message: Input, now_s: float) -> None:
+        if isinstance(message, Submit) and not message.request.output:
+            self._unstarted.add(message.request.id)
         match message:
             case Submit(request, None) if request.output or self.role == "decode":
                 self.decode.submit(Sequence(request))
@@ -60,6 +64,8 @@ class WorkerPolicy:
                 self.decode.admit(now_s)  # The grant need not wait for the running step.
             case Cancel(request_id):
                 self._drop(request_id)
+            case Vacate():
+                self._vacate = message
             case Grant():
                 self.prefill.grant(message)
             case Announce():
@@ -82,7 +88,13 @@ class WorkerPolicy:
         self.decode.schedule_recomputes()
         for sequence in self.prefill.schedule(admitting=not self.decode.waiting):
             self.decode.adopt(sequence)
-        return self.scheduler.start_step()
+        plan = self.scheduler.start_step()
+        if self._unstarted:
+            self._outbox += [
+                Started(chunk.request_id) for chunk in plan if chunk.request_id in self._unstarted
+            ]
+            self._unstarted.difference_update(chunk.request_id for chunk in plan)
+        return plan
 
     def commit(self, samples: list[Sample], step_s: float, now_s: float) -> None:
         tokens, spent = self.scheduler.commit(samples)
@@ -128,6 +140,9 @@ class WorkerPolicy:
         return min((each for each in deadlines if each is not None), default=None)
 
     def drain(self) -> list[Event | Transfer]:
+        if self._vacate and not self.scheduler.steps_running:
+            self._outbox.append(self._vacate)
+            self._vacate = None
         status = Status(
             running=self.scheduler.seated,
             waiting=self.prefill.waiting + len(self.decode.waiting),
@@ -141,6 +156,7 @@ class WorkerPolicy:
         return drained
 
     def _drop(self, request_id: int) -> None:
+        self._unstarted.discard(request_id)
         self.prefill.cancel(request_id)
         self.decode.cancel(request_id)
 

@@ -6,8 +6,10 @@ ends, even by SIGKILL while a model loads, no worker is left behind.
 
 import gc
 import os
+import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -17,18 +19,20 @@ import grpc
 from pydantic import TypeAdapter
 
 from cluster import wire
-from cluster.messages import Command, Event, Events, Hello, StartFailed
+from cluster.messages import Command, Event, Events, Hello, Leaving, Pulse, StartFailed
 from cluster.worker_config import WorkerConfig
 from engine.errors import SetupError, first_line
 
 CONFIG_JSON = TypeAdapter(WorkerConfig)
+_PULSE_EVERY_S = 0.5
 
 
-class _RouterStream:
+class RouterStream:
     def __init__(self, config: WorkerConfig) -> None:
         self._outbox: SimpleQueue[Events] = SimpleQueue()
         self.on_commands: Callable[[tuple[Command, ...]], None] = lambda commands: None
-        self._channel = grpc.insecure_channel(config.router_address, wire.GRPC_OPTIONS)
+        self.is_advancing: Callable[[], bool] = lambda: True
+        self._channel = grpc.insecure_channel(config.router_address, wire.WORKER_OPTIONS)
         join = self._channel.stream_stream(
             f"/{wire.SERVICE}/{wire.METHOD}", wire.EVENTS.encode, wire.COMMANDS.decode
         )
@@ -36,9 +40,17 @@ class _RouterStream:
         replies = join(iter(self._outbox.get, None), metadata=headers)
         self.reader = threading.Thread(target=self._read, args=(replies,), name="router", daemon=True)
         self.reader.start()
+        self.send([Hello(os.getpid())])
+        threading.Thread(target=self._beat, name="pulse", daemon=True).start()
 
     def send(self, events: list[Event]) -> None:
         self._outbox.put(Events(tuple(events)))
+
+    def _beat(self) -> NoReturn:
+        while True:
+            if self.is_advancing():
+                self.send([Pulse()])
+            time.sleep(_PULSE_EVERY_S)
 
     def _read(self, replies: Any) -> NoReturn:
         try:
@@ -53,8 +65,8 @@ class _RouterStream:
 
 def run_worker(config: WorkerConfig) -> NoReturn:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # It warns of each failed reverse lookup.
-    stream = _RouterStream(config)
-    stream.send([Hello(config.id, os.getpid())])
+    stream = RouterStream(config)
+    signal.signal(signal.SIGTERM, lambda number, frame: stream.send([Leaving()]))
     try:
         from cluster.worker_setup import build_worker  # Importing torch takes seconds.
 
@@ -68,7 +80,7 @@ def run_worker(config: WorkerConfig) -> NoReturn:
     # A full collection over torch's own objects would stall every stream for a tenth of a second.
     gc.collect()
     gc.freeze()
-    stream.on_commands = worker.handle
+    stream.on_commands, stream.is_advancing = worker.handle, worker.is_advancing
     stream.send([ready])
     try:
         worker.run()

@@ -1,5 +1,6 @@
 """Loads and measures the model, sizes the KV pool, and builds a worker around them."""
 
+import dataclasses
 import gc
 import platform
 import time
@@ -15,6 +16,7 @@ from cluster.worker_config import WorkerConfig
 from cluster.worker_policy import WorkerPolicy
 from engine import host, profiling
 from engine.errors import SetupError, first_line
+from engine.grammars import Grammars
 from engine.graphs import CudaCapture, DecodeGraphs
 from engine.kernels.reference import ReferenceKernels
 from engine.kv_cache import KVCache, block_bytes
@@ -22,10 +24,12 @@ from engine.loading import choose_dtype, choose_kernels
 from engine.memory import MemoryBudget
 from engine.models.checkpoint import Checkpoint
 from engine.models.dummy import RandomWeights
-from engine.models.files import fetch_weights
+from engine.models.files import fetch_description, fetch_weights
 from engine.models.llama import Llama
 from engine.runner import Runner
+from engine.steering import Steerer
 from kvtransfer.channel import NCCL_COMMUNICATOR_BYTES, prepare_process
+from kvtransfer.mover import LinkSettings
 from kvtransfer.packing import PIECE_BYTES
 
 _FRONT_END_BYTES = 768 << 20  # Left on a CPU node for the front end and Ray.
@@ -34,18 +38,21 @@ _PROGRESS_EVERY_S = 5.0
 
 
 def build_worker(config: WorkerConfig, send: Callable[[list[Event]], None]) -> tuple[Worker, Ready]:
-    spec, knobs = config.spec, config.knobs
+    source, spec, knobs = config.model, config.model.spec, config.knobs
     threads = knobs.cpu_threads or max(1, min(config.cores, host.usable_cores() // config.workers_on_node))
     device, machine, gpu_bytes = _claim_device(config, threads)
     derivation = Derivation(knobs, spec, config.role, gpu_bytes)
     dtype = choose_dtype(knobs.dtype, spec, device)
     kernels = choose_kernels(spec, device, dtype, threads, lambda text: send([Notice(text)]))
 
+    folder = fetch_description(source.name) if source.eos_token_ids else None
+    grammars = Grammars(folder, spec.vocab_size, source.eos_token_ids)
+
     before = _allocated_bytes(device)
     if knobs.load_format == "dummy":
         model = Llama(spec, RandomWeights(getattr(torch, spec.dtype), device), kernels)
     else:
-        model = Llama(spec, Checkpoint(fetch_weights(config.model), _progress(send)), kernels)
+        model = Llama(spec, Checkpoint(fetch_weights(source.name), _progress(send)), kernels)
     weights = _allocated_bytes(device) - before
     send(
         [
@@ -87,8 +94,15 @@ def build_worker(config: WorkerConfig, send: Callable[[list[Event]], None]) -> t
     limits = derivation.worker_limits(step, memory, block)
     cache = KVCache(spec, limits.pool.kv_blocks, dtype, device)
     runner = _runner(model, cache, largest_graph, derivation.max_model_len, send)
+    # Triton's interpreter, if in use, cannot run on the links' threads beside the step's.
+    copier = kernels if gpu_bytes else ReferenceKernels(device, kernels.activation_dtype)
     worker = Worker(
-        WorkerPolicy(config.role, limits, cost), runner, config.host, send, overlap=bool(gpu_bytes)
+        WorkerPolicy(config.role, limits, cost),
+        dataclasses.replace(runner, steerer=Steerer(grammars)),
+        LinkSettings(config.host, config.link_secret, copier, config.patience_s),
+        send,
+        overlap=bool(gpu_bytes),
+        step_slack_s=config.patience_s,
     )
     summary = [
         f"{machine}, {str(dtype).removeprefix('torch.')}, {type(kernels).__name__}",
@@ -98,8 +112,15 @@ def build_worker(config: WorkerConfig, send: Callable[[list[Event]], None]) -> t
         *memory.table(limits.pool.kv_blocks * block),
     ]
     text = "\n".join(f"    {line}" for line in summary)
+    port = worker.mover.rendezvous.port
     return worker, Ready(
-        limits.pool.kv_blocks, derivation.max_model_len, config.host, worker.mover.rendezvous.port, text
+        limits.pool.kv_blocks,
+        derivation.max_model_len,
+        config.host,
+        port,
+        text,
+        config.links,
+        step.itl_slo_ms,
     )
 
 

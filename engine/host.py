@@ -1,6 +1,8 @@
 """The cores and memory that this process may use, inside a container or not."""
 
 import math
+import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -45,6 +47,11 @@ def allocate(size_bytes: int) -> NDArray[np.uint8]:
     """Aligned memory that is committed when first written, in huge pages where Linux has them."""
     memory = np.empty(size_bytes + _CACHE_LINE, np.uint8)
     return memory[-memory.ctypes.data % _CACHE_LINE :][:size_bytes]
+
+
+def child_environment() -> dict[str, str]:
+    """For `python -P`, which then imports what we do, and not an `engine.py` in the user's folder."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
 
 
 def processor_name() -> str:

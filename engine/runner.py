@@ -1,6 +1,6 @@
 """Executes plans."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -9,24 +9,57 @@ from engine.device import LayerProgress, mark, to_device
 from engine.graphs import DecodeGraphs
 from engine.kv_cache import KVCache
 from engine.models.llama import Llama
-from engine.sampling import Drawn, sample
+from engine.sampling import ROWS_AT_ONCE, Drawn, Scores, sample
 from engine.scheduling.plan import PENDING, Plan
-from engine.scheduling.request import Sample
+from engine.scheduling.request import PromptScores, Sample
+from engine.steering import Steerer
+
+
+@dataclass(frozen=True)
+class _Scored:
+    request_id: int
+    position: int
+    token_ids: tuple[int, ...]
+    scores: Scores
 
 
 @dataclass(frozen=True)
 class Step:
-    """A plan that has been launched, and on a GPU may still be running."""
+    """A plan that has been launched, and on a GPU may still be running. Its methods wait for it."""
 
     drawn: Drawn
     request_ids: list[int]  # For each token drawn.
+    failures: dict[int, str]  # By index among those.
+    scored: list[_Scored]
     done: torch.cuda.Event | None
 
     def samples(self) -> list[Sample]:
-        """Waits for the step. One sample for each chunk that asked for one."""
+        """One for each chunk that asked for one."""
+        self._wait()
+        samples = self.drawn.samples()
+        for row, failure in self.failures.items():
+            samples[row] = replace(samples[row], failure=failure)
+        return samples
+
+    def prompt_scores(self) -> list[PromptScores]:
+        self._wait()
+        return [
+            PromptScores(
+                each.request_id,
+                each.position,
+                tuple(each.scores.samples(each.token_ids, [None] * len(each.token_ids))),
+            )
+            for each in self.scored
+        ]
+
+    def token_ids(self) -> dict[int, int]:
+        """By request."""
+        self._wait()
+        return dict(zip(self.request_ids, self.drawn.host_token_ids.tolist(), strict=True))
+
+    def _wait(self) -> None:
         if self.done:
             self.done.synchronize()
-        return self.drawn.samples()
 
 
 @dataclass(frozen=True)
@@ -34,25 +67,40 @@ class Runner:
     model: Llama
     cache: KVCache
     graphs: DecodeGraphs | None = None
+    steerer: Steerer = field(default_factory=Steerer)
 
     def run(self, plan: Plan) -> list[Sample]:
         return self.launch(plan).samples()
 
     @torch.no_grad()
     def launch(self, plan: Plan, previous: Step | None = None, progress: LayerProgress | None = None) -> Step:
-        """Never waits for a GPU. `previous` supplies pending tokens. Raises `MemoryError` on any device."""
+        """`previous` supplies pending tokens. Raises `MemoryError` on any device.
+
+        It waits for a GPU only to steer a draw by a pending token, and by then the GPU has this
+        step's layers to go on with.
+        """
         device, sampled = self.model.kernels.device, [chunk for chunk in plan if chunk.sampling]
         try:
-            batch = Batch.of(plan, device)
+            batch, scored = Batch.of(plan, device), []
             if previous:
                 _fill_pending(batch, plan, previous)
-            if self.graphs and not progress and self.graphs.covers(plan):
+            if any(chunk.scoring for chunk in plan):
+                hidden = self.model.hidden(batch, self.cache, progress)
+                logits = self.model.head(hidden.index_select(0, batch.sampled_rows))
+                scored = self._score(plan, hidden)
+            elif self.graphs and not progress and self.graphs.covers(plan):
                 logits = self.graphs(batch)
             else:
                 logits = self.model(batch, self.cache, progress)
-            positions = [chunk.position + len(chunk.token_ids) for chunk in sampled]
-            drawn = sample(logits, [chunk.sampling for chunk in plan if chunk.sampling], positions)
-            return Step(drawn, [chunk.request_id for chunk in sampled], mark(device))
+            steered = any(chunk.history for chunk in sampled)
+            failures = self.steerer.catch_up(sampled, previous.token_ids() if previous and steered else {})
+            drawn = sample(
+                logits,
+                [chunk.sampling for chunk in plan if chunk.sampling],
+                [chunk.position + len(chunk.token_ids) for chunk in sampled],
+                lambda own, rows: self.steerer.steer(own, [sampled[row] for row in rows]),
+            )
+            return Step(drawn, [chunk.request_id for chunk in sampled], failures, scored, mark(device))
         except RuntimeError as error:
             # torch has a type for this on a GPU, and only a message on a CPU.
             if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
@@ -61,6 +109,21 @@ class Runner:
         finally:
             if progress:
                 progress.end()
+
+    def _score(self, plan: Plan, hidden: torch.Tensor) -> list[_Scored]:
+        """A few rows at a time, so that a long prompt needs no more memory than sampling does."""
+        scored, row = [], 0
+        for chunk in plan:
+            if scoring := chunk.scoring:
+                for start in range(0, len(scoring.token_ids), ROWS_AT_ONCE):
+                    token_ids = scoring.token_ids[start : start + ROWS_AT_ONCE]
+                    logits = self.model.head(hidden[row + start :][: len(token_ids)])
+                    scores = Scores.of(
+                        logits, to_device(token_ids, torch.int64, hidden.device), scoring.top_count
+                    )
+                    scored.append(_Scored(chunk.request_id, chunk.position + start + 1, token_ids, scores))
+            row += len(chunk.token_ids)
+        return scored
 
 
 def _fill_pending(batch: Batch, plan: Plan, previous: Step) -> None:

@@ -3,7 +3,7 @@
 Each is a process group of two with no default world, so one worker's death breaks only its own.
 """
 
-import ipaddress
+import hmac
 import os
 import socket
 import threading
@@ -11,13 +11,13 @@ import time
 from datetime import timedelta
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 
 from kvtransfer.protocol import Connect
 
 CONNECT_TIMEOUT_S = 60.0
-PIECE_TIMEOUT_S = 30.0
 NCCL_COMMUNICATOR_BYTES = 100 << 20  # Taken at first use, when the KV pool already exists.
 
 _SENDER, _RECEIVER = 0, 1
@@ -45,21 +45,38 @@ def open_rendezvous(host: str) -> dist.TCPStore:
 class Channel:
     """Used from one thread. `cut` may be set from any."""
 
-    def __init__(self, order: Connect, host: str, device: torch.device, cut: threading.Event) -> None:
-        self._sending, self._device, self._cut = order.sending, device, cut
+    def __init__(
+        self, order: Connect, host: str, device: torch.device, cut: threading.Event, piece_timeout_s: float
+    ) -> None:
+        self._order, self._device, self._cut, self._piece_timeout_s = order, device, cut, piece_timeout_s
         timeout = timedelta(seconds=CONNECT_TIMEOUT_S)
         client = dist.TCPStore(order.rendezvous_host, order.rendezvous_port, timeout=timeout)
         store = dist.PrefixStore(f"link-{order.link_id}", client)
         rank = _SENDER if order.sending else _RECEIVER
         self._group = (_nccl_group if device.type == "cuda" else _gloo_group)(store, rank, host, timeout)
 
-    def move(self, tensor: torch.Tensor, timeout_s: float | None = None) -> None:
+    def greet(self, secret: str) -> None:
+        """Each end shows that it has the cluster's secret, by a proof that fits no other link or end."""
+        for from_sender in (True, False):
+            proof = hmac.digest(secret.encode(), f"{self._order.link_id} {from_sender}".encode(), "sha256")
+            mine = from_sender == self._order.sending
+            said = torch.tensor(list(proof if mine else bytes(len(proof))), dtype=torch.uint8).to(
+                self._device
+            )
+            self._move(said, mine, CONNECT_TIMEOUT_S)
+            if not hmac.compare_digest(bytes(said.tolist()), proof):
+                raise ConnectionError("the peer is not a worker of this cluster")
+
+    def move(self, tensor: torch.Tensor) -> None:
         """Sends or fills a contiguous tensor. Raises if the peer is gone or late."""
-        timeout_s = timeout_s or PIECE_TIMEOUT_S
-        if self._sending:
-            work = self._group.send([tensor], _RECEIVER, _TAG)
-        else:
-            work = self._group.recv([tensor], _SENDER, _TAG)
+        self._move(tensor, self._order.sending, self._piece_timeout_s)
+
+    def close(self) -> None:
+        self._group.abort()
+
+    def _move(self, tensor: torch.Tensor, sending: bool, timeout_s: float) -> None:
+        peer = _RECEIVER if self._order.sending else _SENDER
+        work = (self._group.send if sending else self._group.recv)([tensor], peer, _TAG)
         if self._device.type != "cuda":
             work.wait(timedelta(seconds=timeout_s))  # Gloo reports completion only through this.
             return
@@ -70,8 +87,10 @@ class Channel:
                 raise TimeoutError("the peer did not answer")
         work.wait()
 
-    def close(self) -> None:
-        self._group.abort()
+
+def interface_of(host: str) -> str | None:
+    named = psutil.net_if_addrs().items()
+    return next((name for name, addresses in named if any(each.address == host for each in addresses)), None)
 
 
 def _gloo_group(store: dist.Store, rank: int, host: str, timeout: timedelta) -> Any:
@@ -86,8 +105,8 @@ def _nccl_group(store: dist.Store, rank: int, host: str, timeout: timedelta) -> 
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
     os.environ.setdefault("TORCH_NCCL_ENABLE_MONITORING", "0")
     os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", str(int(timeout.total_seconds())))
-    if ipaddress.ip_address(host).is_loopback:
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    if interface := interface_of(host):  # Left to itself, NCCL may pick one that peers cannot reach.
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     options: Any = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
     options.config.blocking, options._timeout = 0, timeout
     # Few enough multiprocessors that every link's kernel can run beside the others and the step.

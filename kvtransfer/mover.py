@@ -7,6 +7,7 @@ send to each other at once.
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from queue import SimpleQueue
 
 import torch
@@ -15,7 +16,7 @@ from engine.device import LayerProgress
 from engine.errors import first_line
 from engine.kernels.interface import Kernels
 from engine.kv_cache import KVCache
-from kvtransfer.channel import CONNECT_TIMEOUT_S, Channel, open_rendezvous
+from kvtransfer.channel import Channel, open_rendezvous
 from kvtransfer.packing import Packer
 from kvtransfer.protocol import Connect, LinkDown, LinkUp, Transfer, TransferEnded
 
@@ -23,18 +24,24 @@ Report = Callable[[LinkUp | LinkDown | TransferEnded], None]
 _Job = tuple[Transfer, LayerProgress | None]
 
 
+@dataclass(frozen=True)
+class LinkSettings:
+    host: str  # The address that this worker's sockets listen on.
+    secret: str  # Only a peer that has it is linked to.
+    kernels: Kernels  # They copy blocks.
+    piece_timeout_s: float = 30.0
+
+
 class Mover:
     """Its methods never block. `report` is called from the links' threads."""
 
-    def __init__(self, cache: KVCache, kernels: Kernels, host: str, report: Report) -> None:
-        self._cache, self._kernels, self._host, self._report = cache, kernels, host, report
-        self.rendezvous = open_rendezvous(host)
+    def __init__(self, cache: KVCache, settings: LinkSettings, report: Report) -> None:
+        self._cache, self._settings, self._report = cache, settings, report
+        self.rendezvous = open_rendezvous(settings.host)
         self._links: dict[int, _LinkThread] = {}
 
     def connect(self, order: Connect) -> None:
-        link = self._links[order.link_id] = _LinkThread(
-            order, self._cache, self._kernels, self._host, self._report
-        )
+        link = self._links[order.link_id] = _LinkThread(order, self._cache, self._settings, self._report)
         link.start()
 
     def disconnect(self, link_id: int) -> None:
@@ -56,15 +63,9 @@ class Mover:
 
 
 class _LinkThread(threading.Thread):
-    def __init__(self, order: Connect, cache: KVCache, kernels: Kernels, host: str, report: Report) -> None:
+    def __init__(self, order: Connect, cache: KVCache, settings: LinkSettings, report: Report) -> None:
         super().__init__(name=f"link-{order.link_id}", daemon=True)
-        self._order, self._cache, self._kernels, self._host, self._report = (
-            order,
-            cache,
-            kernels,
-            host,
-            report,
-        )
+        self._order, self._cache, self._settings, self._report = order, cache, settings, report
         self.queue: SimpleQueue[_Job | None] = SimpleQueue()
         self.cut = threading.Event()
         self._current: _Job | None = None
@@ -84,17 +85,16 @@ class _LinkThread(threading.Thread):
             job = self.queue.get()
 
     def _carry(self, stack: ExitStack) -> None:
-        device, stream = self._kernels.device, None
+        settings, device, stream = self._settings, self._settings.kernels.device, None
         if device.type == "cuda":
             torch.cuda.set_device(device)
             stream = torch.cuda.Stream(device)
             stack.enter_context(torch.cuda.stream(stream))
             stack.callback(stream.synchronize)
-        channel = Channel(self._order, self._host, device, self.cut)
+        channel = Channel(self._order, settings.host, device, self.cut, settings.piece_timeout_s)
         stack.callback(channel.close)
-        packer = Packer(self._cache, self._kernels)
-        # NCCL connects at the first send, which should not be a request's.
-        channel.move(self._cache.storage.new_zeros(1), CONNECT_TIMEOUT_S)
+        packer = Packer(self._cache, settings.kernels)
+        channel.greet(settings.secret)  # NCCL connects at the first send, which should not be a request's.
         self._report(LinkUp(self._order.link_id))
         while True:
             job = self._current = self.queue.get()

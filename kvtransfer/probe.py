@@ -9,11 +9,12 @@ from typing import Self
 
 import torch
 
+from engine import host
 from engine.kernels.reference import ReferenceKernels
 from engine.kv_cache import KVCache
 from engine.models.spec import ModelSpec
 from kvtransfer.channel import CONNECT_TIMEOUT_S, prepare_process
-from kvtransfer.mover import Mover
+from kvtransfer.mover import LinkSettings, Mover
 from kvtransfer.protocol import Connect, LinkDown, LinkUp, Transfer, TransferEnded
 
 _HOST = "127.0.0.1"
@@ -23,7 +24,7 @@ _OUT, _BACK = 1, 2
 
 
 class _End:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, piece_timeout_s: float = 30.0) -> None:
         self.cache = KVCache(_SPEC, 2 * _BLOCKS, torch.bfloat16, device)
         self.expected = (torch.arange(self.cache.storage[:, :, :_BLOCKS].numel()) % 251).to(
             self.cache.storage
@@ -31,7 +32,8 @@ class _End:
         self.cache.storage.zero_()[:, :, :_BLOCKS] = self.expected.view_as(self.cache.storage[:, :, :_BLOCKS])
         self.cache.storage.sum().item()  # Written before another stream reads it.
         self._reports: SimpleQueue[LinkUp | LinkDown | TransferEnded] = SimpleQueue()
-        self.mover = Mover(self.cache, ReferenceKernels(device, torch.bfloat16), _HOST, self._reports.put)
+        settings = LinkSettings(_HOST, "probe", ReferenceKernels(device, torch.bfloat16), piece_timeout_s)
+        self.mover = Mover(self.cache, settings, self._reports.put)
 
     def connect(self, sends_on: int, peer_port: int) -> None:
         """One after the other, so that both processes create their communicators in the same order."""
@@ -59,18 +61,18 @@ class _End:
 class Probe:
     """Two links to a child process, one each way. It takes the second GPU if there is one."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, piece_timeout_s: float = 30.0) -> None:
         gpus = torch.cuda.device_count() if device.type == "cuda" else 0
         self.shares_gpu = gpus == 1
         prepare_process(self.shares_gpu)
-        self._end = _End(device)
+        self._end = _End(device, piece_timeout_s)
         peer_device = f"cuda:{min(1, gpus - 1)}" if gpus else "cpu"
         self.peer = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, peer_device, str(self._end.mover.rendezvous.port)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            env=host.child_environment(),
         )
 
     def __enter__(self) -> Self:

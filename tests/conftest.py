@@ -1,7 +1,13 @@
 import importlib
+import os
 from contextlib import suppress
 
 import pytest
+
+# Tests and their servers outnumber the cores, and threads that spin would starve each other.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.pop("TWINPOOL_API_KEY", None)
+
 import torch
 
 pytest.register_assert_rewrite("tests.support")
@@ -12,6 +18,14 @@ if not torch.cuda.is_available():
     with pytest.MonkeyPatch.context() as patch, suppress(ImportError):
         patch.setenv("TRITON_INTERPRET", "1")
         importlib.import_module("triton.language")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests share its fixtures, so they stay in one process unless they say otherwise."""
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
 
 
 @pytest.fixture(scope="session")

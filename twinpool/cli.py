@@ -1,6 +1,5 @@
 """The `twinpool` command."""
 
-import logging
 import os
 import signal
 import sys
@@ -10,8 +9,8 @@ from typing import Any
 import click
 
 from engine.errors import SetupError
-from twinpool import __version__
-from twinpool.settings import ABOUT, flag
+from twinpool import __version__, logs
+from twinpool.settings import ABOUT, LISTS, Settings, flag
 from twinpool.settings_reference import metavar, value_types, when_unset
 from twinpool.settings_sources import Given, load_settings
 
@@ -25,9 +24,22 @@ def _setting_options() -> list[click.Parameter]:
         if value_types(name) == (bool,):
             options.append(click.Option([f"{flag(name)}/{flag('no_' + name)}"], default=None, help=text))
         else:
-            options.append(click.Option([flag(name)], metavar=metavar(name), help=text))
+            options.append(
+                click.Option([flag(name)], metavar=metavar(name), multiple=name in LISTS, help=text)
+            )
         options += [click.Option([flag(spelling)], hidden=True) for spelling in about.also]
     return options
+
+
+def _settings(model: str | None, config: Path | None, options: dict[str, Any]) -> Settings:
+    flags = [
+        Given(key, ",".join(value) if key in LISTS else str(value), flag(key))
+        for key, value in options.items()
+        if value not in (None, ())
+    ]
+    settings = load_settings([*flags, *([] if model is None else [Given("model", model, "MODEL")])], config)
+    logs.configure(settings.log_format)
+    return settings
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -43,10 +55,7 @@ def twinpool() -> None:
 )
 def serve(model_argument: str | None, config: Path | None, **options: Any) -> None:
     """Serve MODEL, a hub name or a folder, behind an OpenAI-compatible API."""
-    flags = [Given(key, str(value), flag(key)) for key, value in options.items() if value is not None]
-    if model_argument is not None:
-        flags.append(Given("model", model_argument, "MODEL"))
-    settings = load_settings(flags, config)
+    settings = _settings(model_argument, config, options)
     from twinpool.server import run  # Mistakes in the settings are reported before the slow imports.
 
     run(settings)
@@ -62,12 +71,7 @@ def doctor() -> None:
 
 
 def main() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)-7s %(message)s", "%H:%M:%S"))
-    log = logging.getLogger("twinpool")
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
-    log.propagate = False
+    logs.configure()
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # It warns of each failed reverse lookup.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -1,4 +1,6 @@
-"""Why a request is refused."""
+"""Why a request is refused, or fails."""
+
+from cluster.stream import Why
 
 
 class RequestError(Exception):
@@ -9,3 +11,21 @@ class RequestError(Exception):
     ) -> None:
         super().__init__(message)
         self.param, self.code, self.status = param, code, status
+
+
+_UNSERVED: dict[Why, tuple[str, str, int]] = {
+    "starting": ("no worker is ready", "unavailable", 503),
+    "stopping": ("the server is shutting down", "unavailable", 503),
+    "no_worker": ("no worker came back in time", "unavailable", 503),
+    "deadline": ("its time limit has passed", "deadline_exceeded", 504),
+    "poison": ("three workers died while running it, the last with nothing else", "worker_killed", 500),
+}
+
+
+def unserved(why: Why) -> RequestError:
+    reason, code, status = _UNSERVED[why]
+    return RequestError(f"The request cannot be served: {reason}.", code=code, status=status)
+
+
+def too_long(message: str, param: str) -> RequestError:
+    return RequestError(message, param, "context_length_exceeded")

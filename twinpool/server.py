@@ -1,123 +1,141 @@
 """`twinpool serve`, from the first check to the last process."""
 
 import asyncio
-import contextlib
 import gc
+import ipaddress
 import json
 import logging
-import os
+import resource
 import shlex
 import signal
 import socket
-from typing import TYPE_CHECKING
+from contextlib import AsyncExitStack, suppress
 
 from aiohttp import web
+from prometheus_client import disable_created_metrics
 
-from cluster.cluster import Cluster
-from cluster.launchers import Launcher
-from cluster.layout import Layout, Wishes, plan_layout
-from cluster.worker_config import Knobs
 from engine.errors import SetupError
-from engine.models.files import fetch_weights
 from twinpool.http.app import build_app
+from twinpool.runtime import Runtime, open_runtime
 from twinpool.service import Service
 from twinpool.settings import Settings
 
-if TYPE_CHECKING:
-    from twinpool.model import Model
-
 log = logging.getLogger("twinpool")
+
+_BACKLOG = 4096
 
 
 def run(settings: Settings) -> None:
-    """Checks what is quick to check first, and downloads weights only for a model it can serve."""
-    with _listen(settings.host, settings.port) as listener:
-        from twinpool.model import describe_model  # It imports transformers, which takes seconds.
-
-        model = describe_model(settings)
-        wishes, ray_address = settings.part(Wishes), os.environ.get("RAY_ADDRESS")
-        with contextlib.closing(_launcher(settings, wishes, ray_address)) as launcher:
-            layout = plan_layout(
-                wishes, launcher.nodes(), fill=bool(ray_address) and settings.launcher != "local"
-            )
-            log.info(
-                "%s on %d %s worker(s): %s", layout.mode, len(layout.seats), layout.device, layout.reason
-            )
-            if settings.load_format != "dummy" and any(node.is_here for node in layout.nodes):
-                fetch_weights(settings.model)  # Once, and with a progress bar.
-            asyncio.run(_serve(settings, listener, layout, launcher, model))
+    disable_created_metrics()
+    with listen(settings) as listener, open_runtime(settings) as runtime:
+        asyncio.run(serve(runtime, listener))
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def listen(settings: Settings) -> socket.socket:
+    host, port = settings.host, settings.port
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, backlog=2048)
+        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
     except (OSError, TypeError, UnicodeError) as error:
         reason = str(getattr(error, "strerror", None) or error).split(" (while")[0]
         raise SetupError(
             f"cannot listen on {host}:{port}: {reason}; choose another --host or --port"
         ) from None
+    # Connections inherit this, and the kernel then closes one whose client takes nothing for so long.
+    if option := getattr(socket, "TCP_USER_TIMEOUT", None):
+        listener.setsockopt(socket.IPPROTO_TCP, option, round(1000 * settings.client_timeout_s))
+    with suppress(ValueError):  # The usual 1,024 files are fewer than the requests that are admitted.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    if not settings.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        log.warning("listening on %s with no --api-key: anyone who can reach it can use the model", host)
+    return listener
 
 
-def _launcher(settings: Settings, wishes: Wishes, ray_address: str | None) -> Launcher:
-    several = wishes.count > 1 if wishes.count else ray_address or settings.mode == "disaggregated"
-    if settings.launcher == "ray" or (settings.launcher is None and several):
-        from cluster.launchers.ray_actors import RayLauncher
+async def serve(runtime: Runtime, listener: socket.socket) -> None:
+    """SIGTERM lets the calls under way finish. SIGINT, or a second SIGTERM, does not."""
+    settings, service, loop = runtime.settings, runtime.service(), asyncio.get_running_loop()
+    terminated = asyncio.Event()
 
-        log.info(
-            "%s", f"joining the Ray cluster at {ray_address}" if ray_address else "starting an embedded Ray"
-        )
-        return RayLauncher(ray_address)
-    from cluster.launchers.local import LocalLauncher
-
-    return LocalLauncher()
-
-
-async def _serve(
-    settings: Settings, listener: socket.socket, layout: Layout, launcher: Launcher, model: "Model"
-) -> None:
-    cluster = Cluster(layout, launcher)
-    service = Service(
-        settings.model, model.spec.vocab_size, settings.max_input_tokens, model.tokenizer, cluster
-    )
-    all_here = all(node.is_here for node in layout.nodes)
-    source = str(model.folder) if model.folder and all_here else settings.model
-    app = build_app(service, settings.max_concurrent_requests)
-    # Cancelling the handler is how a client that leaves cancels its request.
-    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.5)
-    await runner.setup()
-
-    async def work() -> None:
-        await web.SockSite(runner, listener, backlog=2048).start()
-        await cluster.start(source, model.spec, settings.part(Knobs))
+    async def work(stack: AsyncExitStack) -> None:
+        grpc_port = await _open_ports(stack, settings, service, listener)
+        await service.cluster.start()
         gc.freeze()  # A full collection over the libraries' own objects would stall every stream.
-        _announce(settings, listener, model.tokenizer.has_chat_template)
-        await cluster.supervise()
-        raise SetupError("every worker has died")
+        _announce(settings, service, listener, grpc_port)
+        await terminated.wait()
+        await _drain(service, runtime.shutdown_grace_s)
 
-    task = asyncio.create_task(work())
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
-    try:
-        await task
-    except asyncio.CancelledError:
-        log.info("stopping")
-    finally:
-        cluster.end_requests()
-        await runner.cleanup()
-        await cluster.stop()
+    def on_sigterm() -> None:
+        if terminated.is_set() or service.cluster.refusal:
+            task.cancel()
+        terminated.set()
+
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(service.cluster.stop)
+        task = asyncio.create_task(work(stack))
+        loop.add_signal_handler(signal.SIGINT, task.cancel)
+        loop.add_signal_handler(signal.SIGTERM, on_sigterm)
+        try:
+            with suppress(asyncio.CancelledError):
+                await task
+            log.info("stopping")
+        finally:
+            service.cluster.end_requests()
 
 
-def _announce(settings: Settings, listener: socket.socket, chat: bool) -> None:
+async def _open_ports(
+    stack: AsyncExitStack, settings: Settings, service: Service, listener: socket.socket
+) -> int | None:
+    quiet = logging.getLogger("twinpool.aiohttp")
+    quiet.disabled = True  # Its report of a malformed request quotes the request.
+    # Cancelling the handler is how a client that leaves cancels its request.
+    app = build_app(service, settings.client_timeout_s)
+    runner = web.AppRunner(
+        app, handler_cancellation=True, access_log=None, logger=quiet, shutdown_timeout=0.5
+    )
+    await runner.setup()
+    stack.push_async_callback(runner.cleanup)
+    await web.SockSite(runner, listener, backlog=_BACKLOG).start()
+    if settings.grpc_port is None:
+        return None
+    from twinpool.rpc.server import serving
+
+    host = listener.getsockname()[0]
+    return await stack.enter_async_context(
+        serving(service, host, settings.grpc_port, settings.client_timeout_s)
+    )
+
+
+async def _drain(service: Service, grace_s: float) -> None:
+    service.cluster.stop_admitting()
+    if service.capacity.seats_taken:
+        log.info(
+            "refusing new requests; %d under way have %g s to finish", service.capacity.seats_taken, grace_s
+        )
+    with suppress(TimeoutError):
+        await asyncio.wait_for(service.capacity.wait_until_empty(), grace_s)
+
+
+def _announce(settings: Settings, service: Service, listener: socket.socket, grpc_port: int | None) -> None:
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    question = "What is the capital of France?"
+    name, chat, question = (
+        service.model.names[0],
+        service.model.chat.template,
+        "What is the capital of France?",
+    )
     fields = {"messages": [{"role": "user", "content": question}]} if chat else {"prompt": question}
-    body = shlex.quote(json.dumps({"model": settings.model, **fields, "max_tokens": 64}))
+    body = shlex.quote(json.dumps({"model": name, **fields, "max_tokens": 64}))
     route = "chat/completions" if chat else "completions"
+    key = ' -H "Authorization: Bearer $KEY"' if settings.api_key else ""
+    if defaults := service.model.sampling_defaults:
+        log.info(
+            "the model's sampling defaults: %s",
+            ", ".join(f"{name} {value}" for name, value in defaults.items()),
+        )
     log.info(
-        "serving %s at %s to %d requests at once. Try:\n\n"
-        "curl %s/v1/%s -H 'Content-Type: application/json' -d %s\n",
-        settings.model, url, settings.max_concurrent_requests, url, route, body,
+        "serving %s at %s%s to %d requests at once. Try:\n\n"
+        "curl %s/v1/%s%s -H 'Content-Type: application/json' -d %s\n",
+        name, url, f" and on gRPC port {grpc_port}" if grpc_port else "", settings.max_concurrent_requests,
+        url, route, key, body,
     )  # fmt: skip

@@ -1,122 +1,193 @@
-"""What a front end offers, in no protocol's terms: check a request, then stream its text."""
+"""What a front end offers, in no protocol's terms: admit a call, check it, then stream its text."""
 
 import asyncio
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+import time
+from collections.abc import AsyncGenerator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from cluster.cluster import Cluster
-from engine.scheduling.request import FinishReason, Request, Sample, SamplingParams
-from twinpool.errors import RequestError
-from twinpool.text.dummy import DummyTokenizer
-from twinpool.text.stream import Detokenizer, StopStrings
+from cluster.stream import UnservedError
+from engine.scheduling.request import PromptScores
+from twinpool import logs
+from twinpool.calls import Call, Capacity, Keys
+from twinpool.choices import Choice, Delta
+from twinpool.errors import RequestError, too_long, unserved
+from twinpool.generation import Ask, Generation, Rules
+from twinpool.metrics import Metrics
+from twinpool.options import MAX_CHOICES
 
 if TYPE_CHECKING:
-    from twinpool.text.tokenizer import Tokenizer
+    from twinpool.model import Model
+    from twinpool.text.chat import Conversation
 
+GRAMMAR_TIMEOUT_S = 2.0
+MAX_GRAMMAR_CHARS = 256 << 10
 _INLINE_CHARS = 2000  # Shorter text is tokenized faster than a thread wakes.
+_HUGE_CHARS = 100_000
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
-class Options:
-    sampling: SamplingParams
-    max_tokens: int | None  # None takes what the context leaves, up to `default_max_tokens`.
-    default_max_tokens: int | None = None
-    stop: tuple[str, ...] = ()
-    ignore_eos: bool = False
-    priority: int = 0
-    cache_salt: str = ""
+class Terms:
+    api_key: tuple[str, ...]
+    max_concurrent_requests: int
+    max_input_tokens: int | None
+    request_timeout_s: float | None
+    ttft_slo_ms: float | None
+    log_requests: bool
 
 
-@dataclass(frozen=True)
-class Generation:
-    """A request that has passed every check. Only `Service.prepare` makes one."""
-
-    request: Request
-    stop: tuple[str, ...]
-
-
-@dataclass(frozen=True, slots=True)
-class Delta:
-    """One token. Its text may be empty, or include text held back from earlier ones."""
-
-    text: str
-    sample: Sample
-    finish_reason: FinishReason | None
-    cached_tokens: int
-
-
-@dataclass(frozen=True)
 class Service:
-    model: str
-    vocab_size: int
-    given_max_input_tokens: int | None
-    tokenizer: "Tokenizer | DummyTokenizer"
-    cluster: Cluster
+    def __init__(self, model: "Model", cluster: Cluster, terms: Terms) -> None:
+        self.model, self.cluster, self.terms = model, cluster, terms
+        self.keys, self.capacity = Keys(terms.api_key), Capacity(terms.max_concurrent_requests)
+        self.metrics = Metrics(cluster, terms.ttft_slo_ms)
+        # Work that a client can make slow has threads of its own, and so delays only its like.
+        self._huge_texts, self._grammars = ThreadPoolExecutor(1, "texts"), ThreadPoolExecutor(2, "grammars")
 
-    @property
-    def max_input_tokens(self) -> int:
-        return self.given_max_input_tokens or self.cluster.max_model_len - 1
+    @cached_property
+    def rules(self) -> Rules:
+        """Known once the cluster has started."""
+        model, length = self.model, self.cluster.max_model_len
+        longest = self.terms.max_input_tokens or length - 1
+        return Rules(
+            model.spec.vocab_size, length, longest, model.tokenizer.eos_token_ids, model.sampling_defaults
+        )
+
+    def authenticate(self, call: Call, authorization: str | None) -> None:
+        try:
+            call.tenant = self.keys.tenant(authorization)
+        except RequestError as error:
+            call.status, call.code = error.status, error.code
+            self._account_for(call)
+            raise
+
+    @contextmanager
+    def admit(self, call: Call, size_bytes: int = 0) -> Iterator[None]:
+        """Enter it before reading the body, so that refusing costs next to nothing.
+
+        Whatever goes wrong inside leaves it as a `RequestError`, unless the client has gone.
+        """
+        try:
+            if why := self.cluster.refusal:
+                raise unserved(why)
+            self.capacity.take(call, 1, size_bytes)
+            yield
+            call.status = 200
+        except RequestError as error:
+            call.status, call.code = error.status, error.code
+            raise
+        except ConnectionError:
+            raise
+        except Exception as error:
+            logs.log_defect(call, error)
+            call.status = 500
+            raise RequestError("The server failed; its log has the cause.", status=500) from None
+        finally:
+            self.capacity.release(call)
+            self._account_for(call)
+
+    def require_model(self, name: str | None) -> None:
+        if name and name not in self.model.names:
+            message = f"The model {name[:200]!r} is not served here; {self.model.names[0]!r} is."
+            raise RequestError(message, "model", "model_not_found", status=404)
 
     async def encode(self, text: str, param: str, add_special_tokens: bool = True) -> list[int]:
-        if len(text) > self.max_input_tokens * self.tokenizer.longest_token_chars:
-            raise _too_long(
-                f"The prompt has {len(text)} characters, more than fit in the limit of "
-                f"{self.max_input_tokens} tokens.",
-                param,
+        tokenizer, most = self.model.tokenizer, self.rules.max_input_tokens
+        if len(text) > most * tokenizer.longest_token_chars:
+            raise too_long(
+                f"The prompt has {len(text)} characters, more than fit in the limit of {most} tokens.", param
             )
-        if len(text) <= _INLINE_CHARS:
-            return self.tokenizer.encode(text, add_special_tokens)
-        return await asyncio.to_thread(self.tokenizer.encode, text, add_special_tokens)
+        return await self.off_loop(len(text), tokenizer.encode, text, add_special_tokens)
 
-    async def encode_chat(self, messages: list[dict[str, Any]]) -> list[int]:
-        text = await asyncio.to_thread(self.tokenizer.render_chat, messages)
-        return await self.encode(text, "messages", add_special_tokens=False)  # The template adds them.
+    async def render_chat(self, conversation: "Conversation") -> str:
+        return await self.off_loop(conversation.size_chars, self.model.chat.render, conversation)
 
-    def prepare(self, prompt: list[int], options: Options, param: str) -> Generation:
-        if not prompt:
-            raise RequestError("The prompt is empty.", param)
-        if len(prompt) > self.max_input_tokens:
-            raise _too_long(
-                f"The prompt has {len(prompt)} tokens, and the limit is {self.max_input_tokens}.", param
+    async def off_loop(self, size_chars: int, work: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Does work on text where, for its size, it holds up no stream."""
+        if size_chars <= _INLINE_CHARS:
+            return work(*arguments)
+        threads = self._huge_texts if size_chars > _HUGE_CHARS else None
+        return await asyncio.get_running_loop().run_in_executor(threads, work, *arguments)
+
+    def seat_choices(self, call: Call, prompts: int, n: int | None) -> None:
+        """Call it before tokenizing several prompts. `prepare` does so in any case."""
+        if (choices := prompts * (n or 1)) > MAX_CHOICES:
+            message = f"{prompts} prompt(s) and n make {choices} choices, and the limit is {MAX_CHOICES}."
+            raise RequestError(message, "prompt" if prompts > MAX_CHOICES else "n")
+        self.capacity.take(call, choices - call.seats)
+
+    async def prepare(self, call: Call, ask: Ask) -> Generation:
+        self.seat_choices(call, len(ask.prompts), ask.options.n)
+        generation = self.rules.check(ask, call.tenant)
+        if ask.grammar:
+            await self._compile(ask.grammar, ask.grammar_param)
+        call.prompt_tokens = sum(map(len, ask.prompts))
+        return generation
+
+    async def generate(self, call: Call, generation: Generation) -> AsyncGenerator[list[Delta], None]:
+        """The tokens of all choices, as many at a time as have come. Closing it cancels them."""
+        options, metrics, decode = generation.options, self.metrics, self.model.tokenizer.decode
+        choices = [Choice(index, each, options, decode) for index, each in enumerate(generation.requests)]
+        unfinished = len(choices)
+        limits = [limit for limit in (options.timeout_s, self.terms.request_timeout_s) if limit]
+        left_s = call.arrived_s + min(limits) - time.monotonic() if limits else None
+        try:
+            with self.cluster.generate(generation.requests, left_s) as stream:
+                call.timelines = stream.timelines
+                while unfinished:
+                    items, deltas, now_s = await stream.read(), [], time.monotonic()
+                    for index, item in items:
+                        if (choice := choices[index]).finished:
+                            continue
+                        if isinstance(item, PromptScores):
+                            choice.prompt += item.samples
+                            continue
+                        if not choice.tokens and index % generation.n == 0:
+                            call.cached_tokens += item.cached_tokens
+                        deltas.append(choice.add(item))
+                        metrics.token(call, choice, now_s)
+                        if choice.finished:
+                            unfinished -= 1
+                            stream.cancel(index)
+                            metrics.choice_ended(call, choice, stream.timelines[index])
+                    call.completion_tokens += len(deltas)
+                    if deltas:
+                        yield deltas
+        except UnservedError as error:
+            raise unserved(error.why) from None
+
+    def _account_for(self, call: Call) -> None:
+        self.metrics.call_ended(call)
+        if self.terms.log_requests:
+            logs.log_call(call)
+
+    async def _compile(self, grammar: str, param: str) -> None:
+        if len(grammar) > MAX_GRAMMAR_CHARS:
+            message = (
+                f"{param} makes a grammar of {len(grammar)} characters, and the limit is {MAX_GRAMMAR_CHARS}."
             )
-        for token_id in (min(prompt), max(prompt)):
-            if not 0 <= token_id < self.vocab_size:
-                raise RequestError(
-                    f"{param} holds token id {token_id}; ids run from 0 to {self.vocab_size - 1}.", param
-                )
-        limit = self.cluster.max_model_len
-        room = limit - len(prompt)
-        max_tokens = options.max_tokens or min(room, options.default_max_tokens or room)
-        if max_tokens > room:
-            raise _too_long(
-                f"The prompt's {len(prompt)} tokens and max_tokens {max_tokens} make "
-                f"{len(prompt) + max_tokens}, "
-                f"and the maximum context length is {limit}.",
-                "max_tokens",
-            )
-        stop_token_ids = () if options.ignore_eos else self.tokenizer.eos_token_ids
-        salt = options.cache_salt.encode()
-        request = Request(tuple(prompt), max_tokens, options.sampling, stop_token_ids, options.priority, salt)
-        return Generation(request, options.stop)
+            raise RequestError(message, param)
+        loop, began = asyncio.get_running_loop(), asyncio.Event()
 
-    async def stream(self, generation: Generation) -> AsyncGenerator[Delta, None]:
-        """Closing the generator cancels the request."""
-        detokenizer = Detokenizer(self.tokenizer.decode, generation.request.prompt)
-        stops = StopStrings(generation.stop)
-        cached_tokens = None
-        async with aclosing(self.cluster.generate(generation.request)) as tokens:
-            async for token in tokens:
-                reason = token.finish_reason
-                text = "" if reason == "stop" else detokenizer.add(token.sample.token_id)
-                text = stops.add(text + detokenizer.flush()) + stops.flush() if reason else stops.add(text)
-                if cached_tokens is None:  # Later tokens may come from a worker that did not read the prompt.
-                    cached_tokens = token.cached_tokens
-                yield Delta(text, token.sample, "stop" if stops.matched else reason, cached_tokens)
-                if stops.matched:
-                    return
+        def compile_it() -> None:
+            loop.call_soon_threadsafe(began.set)
+            self.model.grammars.matcher(grammar)
 
-
-def _too_long(message: str, param: str) -> RequestError:
-    return RequestError(message, param, "context_length_exceeded")
+        compiled = loop.run_in_executor(self._grammars, compile_it)
+        try:
+            await began.wait()  # Waiting for a thread is not the grammar's fault.
+            await asyncio.wait_for(compiled, GRAMMAR_TIMEOUT_S)
+        except TimeoutError:
+            raise RequestError(
+                f"{param} took over {GRAMMAR_TIMEOUT_S:g} s to compile; simplify it.", param
+            ) from None
+        except ValueError as error:
+            raise RequestError(f"{param} cannot be enforced: {error}", param) from None
+        finally:
+            compiled.cancel()

@@ -3,7 +3,15 @@
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    field_validator,
+    model_validator,
+)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -16,6 +24,7 @@ class About:
     text: str
     unset: str | None = None  # What happens without it, where that is not a plain default.
     also: tuple[str, ...] = ()  # Other servers' names for the same idea.
+    secret: bool = False  # No message shows its value.
 
 
 _DTYPE_NAMES = {
@@ -32,12 +41,16 @@ Workers = Annotated[int, Field(ge=1, le=4096)]
 Positive = Annotated[float, Field(gt=0, le=1e8)]
 Share = Annotated[float, Field(gt=0, le=1)]
 
+_List = BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)
+Names = Annotated[tuple[Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)], ...], _List]
+Port = Annotated[int, Field(ge=0, le=65535)]
+
 _SERVER, _CLUSTER, _STEP, _LONG = "Server", "Workers", "Each step", "Long prompts"
-_MEMORY = "Requests and memory"
+_MEMORY, _TEXT, _FAULTS = "Requests and memory", "Text", "Failures and deadlines"
 
 
 class Settings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=())
 
     # fmt: off
     model: Annotated[str, Field(min_length=1), About(
@@ -45,12 +58,35 @@ class Settings(BaseModel):
         also=("model_id", "model_path"),
     )] = DEFAULT_MODEL
     host: Annotated[str, Field(min_length=1), About(_SERVER, "The address to listen on.")] = "127.0.0.1"
-    port: Annotated[int, Field(ge=0, le=65535), About(
-        _SERVER, "The port to listen on. 0 takes a free one.",
-    )] = 8000
+    port: Annotated[Port, About(_SERVER, "The port to listen on. 0 takes a free one.")] = 8000
+    grpc_port: Annotated[Port | None, About(
+        _SERVER, "A port for the gRPC API, on the same address.", "none",
+    )] = None
+    api_key: Annotated[Names, Field(repr=False), About(
+        _SERVER, "Keys that may call anything but /health and /metrics. Also read from TWINPOOL_API_KEY, "
+        "which other users of the machine cannot see. Keys do not share cached prefixes.", "no key is needed",
+        secret=True,
+    )] = ()
+    served_model_name: Annotated[Names, About(
+        _SERVER, "What requests call the model. Replies use the first name.", "MODEL",
+    )] = ()
     max_concurrent_requests: Annotated[Count, About(
-        _SERVER, "Requests in the cluster, running or waiting. One more gets 429.",
+        _SERVER, "Requests in the cluster, running or waiting; each choice counts. One more gets 429.",
     )] = 4096
+    log_format: Annotated[Literal["text", "json"], _Choice, About(_SERVER, "Of the log's lines.")] = "text"
+    log_requests: Annotated[bool, About(_SERVER, "Log each request, without its text.", "on")] = True
+
+    model_sampling_defaults: Annotated[bool, About(
+        _TEXT, "Where a request is silent, take temperature, top_k, top_p, min_p and repetition_penalty from "
+        "the model's generation_config.json.", "on",
+    )] = True
+    tool_call_parser: Annotated[Literal["auto", "hermes", "llama3_json"], _Choice, About(
+        _TEXT, "How the model writes tool calls. auto goes by its chat template.",
+    )] = "auto"
+    reasoning_parser: Annotated[Literal["auto", "think", "none"], _Choice, About(
+        _TEXT, "think puts text between `<think>` tags in a field of its own. auto does so if the chat "
+        "template has them.",
+    )] = "auto"
 
     mode: Annotated[Literal["auto", "colocated", "disaggregated"], _Choice, About(
         _CLUSTER, "Colocated workers run both phases. Disaggregated ones form a prefill pool and a "
@@ -84,11 +120,33 @@ class Settings(BaseModel):
     cpu_threads: Annotated[Workers | None, About(
         _CLUSTER, "Threads for each worker's kernels.", "the node's cores, divided among its workers",
     )] = None
+
+    worker_timeout_s: Annotated[float, Field(ge=2, le=1e6), About(
+        _FAULTS, "A worker that is silent for this long is replaced. A step or a piece of KV may be late "
+        "by three times as much.",
+    )] = 10
+    outage_timeout_s: Annotated[float, Field(ge=0, le=1e8), About(
+        _FAULTS, "How long a request waits while there is no worker at all.",
+    )] = 300
+    shutdown_grace_s: Annotated[float | None, Field(ge=0, le=1e8), About(
+        _FAULTS, "How long requests may go on after SIGTERM to the front end, or to the last worker.",
+        "25; 1.5 in a Ray job, which is killed after 3",
+    )] = None
+    request_timeout_s: Annotated[Positive | None, About(
+        _FAULTS, "A request that has not finished this long after it arrived fails with 504.", "no limit",
+    )] = None
+    client_timeout_s: Annotated[float, Field(gt=0, le=1e6), About(
+        _FAULTS, "How long a client may take to send its body, or leave its stream unread.",
+    )] = 300
     handoff_timeout_s: Annotated[Positive | None, About(
-        _CLUSTER, "How long a prefill worker holds a prompt's KV for a decode worker that has no room. "
+        _FAULTS, "How long a prefill worker holds a prompt's KV for a decode worker that has no room. "
         "After that the decode worker recomputes it.", "60",
     )] = None
 
+    ttft_slo_ms: Annotated[Positive | None, About(
+        _STEP, "The longest wanted wait for a first token. The metrics count the requests that meet it.",
+        "2000 on a GPU and 10000 on a CPU",
+    )] = None
     itl_slo_ms: Annotated[Positive | None, About(
         _STEP, "The longest wanted gap between a stream's tokens. Each step is sized to stay under it.",
         "50 on a GPU and 250 on a CPU, or three decode steps if that is longer",
@@ -186,6 +244,8 @@ class Settings(BaseModel):
             )
         if self.mode == "disaggregated" and self.workers == 1:
             raise ValueError("--mode disaggregated needs a worker in each pool, but --workers is 1")
+        if self.grpc_port and self.grpc_port == self.port:
+            raise ValueError(f"--port and --grpc-port are both {self.port}")
         return self
 
     def _require_order(self, smaller: str, larger: str, why: str, gap: int = 0) -> None:
@@ -203,6 +263,8 @@ ABOUT = {
     name: next(each for each in field.metadata if isinstance(each, About))
     for name, field in Settings.model_fields.items()
 }
+
+LISTS = {name for name, field in Settings.model_fields.items() if field.default == ()}
 
 
 def flag(name: str) -> str:

@@ -4,7 +4,7 @@ import typing
 from itertools import groupby
 from typing import Literal
 
-from twinpool.settings import ABOUT, Settings, flag
+from twinpool.settings import ABOUT, LISTS, Settings, flag
 
 _INTRODUCTION = """\
 # Settings
@@ -13,7 +13,7 @@ _INTRODUCTION = """\
 
 Each flag of `twinpool serve` is also a key of the YAML file given to `--config`, and flags win. A key
 may use dashes or underscores, in any letter case. Two spellings of one setting with different values
-are an error.
+are an error. A setting with several values takes commas, a repeated flag or a YAML list.
 
 ```yaml
 model: HuggingFaceTB/SmolLM2-360M-Instruct
@@ -36,6 +36,8 @@ def value_types(name: str) -> tuple[object, ...]:
 
 def metavar(name: str) -> str:
     words: dict[object, str] = {int: "N", float: "X", str: "TEXT", bool: ""}
+    if name in LISTS:
+        return "TEXT[,TEXT]"
     return "|".join(words.get(each, str(each)) for each in value_types(name))
 
 

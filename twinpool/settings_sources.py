@@ -1,6 +1,7 @@
-"""Reads settings from flags and a YAML file. Flags win."""
+"""Reads settings from flags and a YAML file. Flags win, and the environment comes between."""
 
 import difflib
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,9 +10,10 @@ import yaml
 from pydantic import ValidationError
 
 from engine.errors import SetupError, first_line
-from twinpool.settings import ABOUT, Settings
+from twinpool.settings import ABOUT, LISTS, Settings
 
 _NAME_OF = {spelling: name for name, about in ABOUT.items() for spelling in (name, *about.also)}
+_KEY_VARIABLE = "TWINPOOL_API_KEY"
 _NULL = "tag:yaml.org,2002:null"
 
 
@@ -25,22 +27,28 @@ class Given:
 
 
 def load_settings(flags: Iterable[Given], config: Path | None = None) -> Settings:
-    given = _by_name(_read_file(config) if config else ()) | _by_name(flags)
+    environment = (
+        [Given("api_key", os.environ[_KEY_VARIABLE], _KEY_VARIABLE)] if _KEY_VARIABLE in os.environ else []
+    )
+    given = _by_name(_read_file(config) if config else ()) | _by_name(environment) | _by_name(flags)
     try:
         return Settings.model_validate({name: each.text for name, each in given.items()})
     except ValidationError as invalid:
         error = invalid.errors()[0]
         reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         if error["loc"]:
-            wrong = given[str(error["loc"][0])]
-            reason = f"{wrong.where} cannot be {wrong.text!r}: {reason}"
+            wrong = given[name := str(error["loc"][0])]
+            if name in LISTS:
+                reason = f"{wrong.where} has an empty value"
+            else:
+                reason = f"{wrong.where} cannot be {wrong.text!r}: {reason}"
         raise SetupError(reason) from None
 
 
 def _by_name(values: Iterable[Given]) -> dict[str, Given]:
     found: dict[str, Given] = {}
     for value in values:
-        spelling = value.key.strip().lower().lstrip("-").replace("-", "_")
+        spelling = _spelling(value.key)
         if spelling not in _NAME_OF:
             near = difflib.get_close_matches(spelling, _NAME_OF, n=1)
             hint = (
@@ -49,11 +57,14 @@ def _by_name(values: Iterable[Given]) -> dict[str, Given]:
             raise SetupError(f"{value.where} is not a setting; {hint}")
         earlier = found.setdefault(_NAME_OF[spelling], value)
         if earlier.text != value.text:
-            raise SetupError(
-                f"{earlier.where} and {value.where} are the same setting, but one is {earlier.text!r} "
-                f"and the other {value.text!r}"
-            )
+            both = f"one is {earlier.text!r} and the other {value.text!r}"
+            shown = "they differ" if ABOUT[_NAME_OF[spelling]].secret else both
+            raise SetupError(f"{earlier.where} and {value.where} are the same setting, but {shown}")
     return found
+
+
+def _spelling(key: str) -> str:
+    return key.strip().lower().lstrip("-").replace("-", "_")
 
 
 def _read_file(path: Path) -> list[Given]:
@@ -75,10 +86,11 @@ def _read_file(path: Path) -> list[Given]:
     for key, value in root.value:
         name = key.value if isinstance(key, yaml.ScalarNode) else "?"
         where = f"{name!r} ({path}, line {key.start_mark.line + 1})"
-        if not isinstance(value, yaml.ScalarNode):
-            raise SetupError(f"{where} should have a single value; the file has no sections or lists")
-        given = Given(name, value.value.strip(), where)
-        if value.tag == _NULL:
+        items = value.value if isinstance(value, yaml.SequenceNode) and _spelling(name) in LISTS else [value]
+        if not all(isinstance(item, yaml.ScalarNode) for item in items):
+            raise SetupError(f"{where} should have a single value; the file has no sections")
+        given = Given(name, ",".join(item.value.strip() for item in items), where)
+        if value.tag == _NULL or not items:
             _by_name([given])  # An empty value leaves a setting unset, but it must be a setting.
         else:
             values.append(given)

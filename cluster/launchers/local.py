@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from typing import IO, cast
 
 import torch
@@ -14,8 +15,12 @@ from cluster.layout import Node
 from cluster.worker_config import WorkerConfig
 from engine import host
 
+_REAP_TIMEOUT_S = 10.0  # A process that is stuck in a device driver may never go.
+
 
 class LocalLauncher:
+    nodes_may_change = False
+
     def __init__(self) -> None:
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -26,10 +31,10 @@ class LocalLauncher:
         return [Node(socket.gethostname(), "127.0.0.1", host.usable_cores(), len(self._gpus), is_here=True)]
 
     def launch(self, config: WorkerConfig, node: Node) -> None:
-        # With -P and our own path, an `engine.py` in the user's folder does not replace the package.
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        environment = host.child_environment()
         if config.device == "cuda":
-            environment["CUDA_VISIBLE_DEVICES"] = self._gpus[len(self._processes) // config.workers_on_gpu]
+            seat = [*self._processes, config.id].index(config.id)  # A replacement gets the same GPU.
+            environment["CUDA_VISIBLE_DEVICES"] = self._gpus[seat // config.workers_on_gpu]
         process = self._processes[config.id] = subprocess.Popen(
             [sys.executable, "-P", "-m", worker_process.__name__],
             stdin=subprocess.PIPE,  # The config holds a secret, which arguments would show.
@@ -44,6 +49,12 @@ class LocalLauncher:
         if code is None:
             return None
         return f"exit status {code}" if code >= 0 else f"signal {-code} ({signal.strsignal(-code)})"
+
+    def end(self, worker_id: str) -> None:
+        if process := self._processes.get(worker_id):
+            process.kill()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_REAP_TIMEOUT_S)
 
     def close(self) -> None:
         for process in self._processes.values():

@@ -9,7 +9,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from cluster.layout import Node
+from cluster.layout import ROLE_LABEL, Node
 from cluster.worker_config import WorkerConfig
 from cluster.worker_process import run_worker
 from engine.errors import SetupError, first_line
@@ -28,6 +28,7 @@ class TwinpoolWorker:
 
 class RayLauncher:
     def __init__(self, address: str | None) -> None:
+        self.nodes_may_change = bool(address)
         options: dict[str, Any] = {}
         if not address:
             os.environ.update(_EMBEDDED_ENVIRONMENT | os.environ)
@@ -60,6 +61,7 @@ class RayLauncher:
                 int(node["Resources"].get("CPU", 0)),
                 int(node["Resources"].get("GPU", 0)),
                 node["NodeID"] == here,
+                node["Labels"].get(ROLE_LABEL, "").lower(),
             )
             for node in self._ray.nodes()
             if node["Alive"]
@@ -85,7 +87,11 @@ class RayLauncher:
             return first_line(getattr(error, "cause", None) or error)
         return None
 
+    def end(self, worker_id: str) -> None:
+        if run := self._runs.pop(worker_id, None):
+            self._ray.kill(run[0])
+
     def close(self) -> None:
-        while self._runs:
-            self._ray.kill(self._runs.popitem()[1][0])
+        for worker_id in list(self._runs):
+            self.end(worker_id)
         self._ray.shutdown()

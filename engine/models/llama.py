@@ -66,6 +66,10 @@ class Llama:
 
     def __call__(self, batch: Batch, cache: KVCache, progress: LayerProgress | None = None) -> torch.Tensor:
         """Logits for the batch's sampled rows: [rows, vocab_size]."""
+        return self.head(self.hidden(batch, cache, progress).index_select(0, batch.sampled_rows))
+
+    def hidden(self, batch: Batch, cache: KVCache, progress: LayerProgress | None = None) -> torch.Tensor:
+        """What the last layer leaves: [tokens, hidden_size]."""
         angles = batch.positions[:, None] * self.frequencies
         rope = torch.cat((angles.cos(), angles.sin()), dim=1) * self.spec.rope_amplitude
         hidden = self.embeddings.index_select(0, batch.token_ids).to(self.kernels.activation_dtype)
@@ -73,4 +77,4 @@ class Llama:
             self.kernels.run_layers(layers, hidden, batch, rope, cache)
             if progress:
                 progress.layer_done()
-        return self.head(hidden.index_select(0, batch.sampled_rows))
+        return hidden

@@ -7,12 +7,27 @@ FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True, slots=True)
+class Steering:
+    """Changes to the logits. They follow from the tokens so far, so any worker can take them up."""
+
+    presence_penalty: float = 0.0  # These two count the output,
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0  # and this one the prompt too.
+    biased_token_ids: tuple[int, ...] = ()
+    biases: tuple[float, ...] = ()
+    min_tokens: int = 0  # No stop token is drawn before this many.
+    grammar: str = ""  # In llguidance's Lark syntax.
+
+
+@dataclass(frozen=True, slots=True)
 class SamplingParams:
     temperature: float = 0.0  # 0 is greedy.
     top_k: int = 0  # 0 keeps every token.
     top_p: float = 1.0
     seed: int = 0  # A draw depends only on this and the token's position.
     logprobs: int | None = None  # How many of the likeliest tokens to report beside the chosen one.
+    min_p: float = 0.0
+    steering: Steering | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,10 +40,12 @@ class Request:
     stop_token_ids: tuple[int, ...] = ()
     priority: int = 0  # Lower goes first.
     cache_salt: bytes = b""  # Only requests with the same salt share cached blocks.
+    prompt_logprobs: int | None = None  # As `logprobs`, for each token of the prompt but the first.
     # The router fills in the rest.
     id: int = 0  # New for each placement, so a late message about an old one matches nothing.
     arrival: int = 0  # The same for each placement, so a resumed request keeps its turn.
     output: tuple[int, ...] = ()
+    scored_tokens: int = 1  # The prompt's logprobs are wanted from this position.
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +54,16 @@ class Sample:
     logprob: float | None = None
     top_token_ids: tuple[int, ...] = ()
     top_logprobs: tuple[float, ...] = ()
+    failure: str = ""  # Why the grammar allows no token. The request ends, and the token means nothing.
+
+
+@dataclass(frozen=True, slots=True)
+class PromptScores:
+    """The logprobs of consecutive prompt tokens. They all come before the first `Token`."""
+
+    request_id: int
+    position: int
+    samples: tuple[Sample, ...]
 
 
 @dataclass(frozen=True, slots=True)

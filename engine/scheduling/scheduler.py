@@ -10,7 +10,7 @@ from typing import Literal
 
 from engine.scheduling.blocks import BLOCK_SIZE, BlockPool, blocks_for
 from engine.scheduling.budget import Budget, Spent
-from engine.scheduling.plan import PENDING, Chunk, Plan
+from engine.scheduling.plan import PENDING, Chunk, Plan, Scoring
 from engine.scheduling.request import Sample, Token
 from engine.scheduling.sequence import Sequence
 
@@ -119,6 +119,11 @@ class Scheduler:
     def steps_running(self) -> int:
         return len(self._running)
 
+    @property
+    def predicted_s(self) -> float:
+        """How long the running steps should take together."""
+        return sum(spent.predicted_s for _, spent in self._running)
+
     def can_all_decode(self, sequences: list[Sequence]) -> bool:
         """Whether there is a block for the next token of each."""
         full = [each for each in sequences if each.computed_tokens == len(each.blocks) * BLOCK_SIZE]
@@ -166,7 +171,7 @@ class Scheduler:
             if sequence.seated:
                 self.settle(sequence, chunk.position + len(chunk.token_ids))
                 if sample:
-                    reason = sequence.append(sample.token_id)
+                    reason = "stop" if sample.failure else sequence.append(sample.token_id)
                     tokens.append((sequence, Token(sequence.id, sample, reason, sequence.cached_tokens)))
             self.unpin(sequence)
         return tokens, spent
@@ -183,8 +188,13 @@ class Scheduler:
         start = sequence.computed_tokens
         sequence.computed_tokens = end = start + tokens
         sequence.pins += 1
-        sampling = sequence.request.sampling if end >= len(sequence.tokens) else None
+        request = sequence.request
+        sampling = request.sampling if end >= len(sequence.tokens) else None
         chunk = Chunk(sequence.id, sequence.tokens[start:end] or [PENDING], start, sequence.blocks, sampling)
+        if sampling and sampling.steering:
+            chunk.history = sequence
+        if request.prompt_logprobs is not None and sequence.is_scored and start + 1 < len(request.prompt):
+            chunk.scoring = Scoring(request.prompt[start + 1 : end + 1], request.prompt_logprobs)
         self._step.append((sequence, chunk))
 
     def _grow(self, sequence: Sequence, length: int) -> None:
@@ -200,8 +210,9 @@ class Scheduler:
             self.seated -= 1
 
     def _cacheable_blocks(self, sequence: Sequence) -> int:
-        # The last token is always computed, since its logits are not cached.
-        return (len(sequence.tokens) - 1) // BLOCK_SIZE if self.limits.prefix_caching else 0
+        # Logits are not cached, so every token whose logits are wanted is computed.
+        wanted_from = sequence.request.scored_tokens if sequence.is_scored else len(sequence.tokens)
+        return (wanted_from - 1) // BLOCK_SIZE if self.limits.prefix_caching else 0
 
     def _first_visible_block(self, position: int) -> int:
         window = self.limits.sliding_window

@@ -17,8 +17,8 @@ class Sequence:
     """
 
     __slots__ = (
-        "_keys", "blocks", "cached_tokens", "computed_tokens", "final_length", "first_block", "id",
-        "leaving", "pins", "published_blocks", "rank", "request", "seated", "tokens", "wanted_blocks",
+        "__weakref__", "_keys", "blocks", "cached_tokens", "computed_tokens", "final_length", "first_block",
+        "id", "leaving", "pins", "published_blocks", "rank", "request", "seated", "tokens", "wanted_blocks",
         "written_tokens",
     )  # fmt: skip
 
@@ -46,6 +46,11 @@ class Sequence:
     def remaining_tokens(self) -> int:
         """0 or less while a step that draws the next token is running."""
         return len(self.tokens) - self.computed_tokens
+
+    @property
+    def is_scored(self) -> bool:
+        """Whether the prompt's logprobs are still to be computed."""
+        return self.request.prompt_logprobs is not None and len(self.tokens) == len(self.request.prompt)
 
     def append(self, token_id: int) -> FinishReason | None:
         self.tokens.append(token_id)

@@ -59,3 +59,51 @@ def test_auto_says_why():
 def test_what_cannot_be_placed_is_refused(wishes, found, cause):
     with pytest.raises(SetupError, match=cause):
         plan_layout(wishes, found, False)
+
+
+def labelled(*labels, gpus=0):
+    return [Node(f"n{index}", f"10.0.0.{index}", 8, gpus, False, label) for index, label in enumerate(labels)]
+
+
+def seats(layout):
+    return " ".join(f"{seat.worker_id}@{seat.node and seat.node.id}" for seat in layout.seats)
+
+
+def test_labels_decide_the_pools_and_the_seats_follow_the_nodes():
+    found = labelled("", "decode", "prefill", "decode", gpus=2)
+    layout = plan_layout(Wishes(), found[:2], True)
+    assert (layout.mode, seats(layout)) == ("disaggregated", "decode-0@n1 decode-1@n1")
+    assert layout.lacking() == ["a free GPU for 1 prefill worker(s), labelled twinpool/role=prefill"]
+    layout = layout.on(found)
+    assert seats(layout) == "decode-0@n1 decode-1@n1 prefill-0@n2 prefill-1@n2 decode-2@n3 decode-3@n3"
+    assert layout.on(found) == layout and not layout.lacking()
+    assert seats(layout.on(found[2:])) == "prefill-0@n2 prefill-1@n2 decode-2@n3 decode-3@n3"
+
+
+def test_stated_pools_wait_for_nodes_of_their_own():
+    found = labelled("prefill", "prefill", "decode", "decode")
+    layout = plan_layout(Wishes(decode_workers=2), found[:3], True)
+    assert seats(layout) == "prefill-0@n0 decode-0@n2 decode-1@None"
+    assert layout.lacking() == [
+        "a free node with a CPU for 1 decode worker(s), labelled twinpool/role=decode"
+    ]
+    assert seats(layout.on(found[1:])) == "prefill-0@n1 decode-0@n2 decode-1@n3"
+
+
+def test_without_labels_a_late_node_keeps_the_mode_and_evens_the_pools():
+    assert seats(plan_layout(Wishes(), nodes(0), True).on(nodes(0, 0))) == "colocated-0@n0 colocated-1@n1"
+    layout = plan_layout(Wishes(), nodes(0, 0), True).on(nodes(0, 0, 0, 0))
+    assert seats(layout) == "prefill-0@n0 decode-0@n1 decode-1@n2 prefill-1@n3"
+
+
+def test_workers_that_shared_a_lost_node_share_its_successor():
+    layout = plan_layout(Wishes("colocated", workers=4), (found := nodes(0, 0, 0))[:2], True).on(found[:1])
+    assert seats(layout) == "colocated-0@n0 colocated-1@None colocated-2@n0 colocated-3@None"
+    assert seats(layout.on(found[::2])) == "colocated-0@n0 colocated-1@n2 colocated-2@n0 colocated-3@n2"
+
+
+def test_links_are_capped_unless_a_peer_would_have_none():
+    for (prefill, decode), links in {(2, 3): (3, 2), (64, 64): (8, 8), (1, 20): (20, 1)}.items():
+        wishes = Wishes("disaggregated", prefill_workers=prefill, decode_workers=decode)
+        layout = plan_layout(wishes, nodes(0), False)
+        assert (layout.links_of(layout.seats[0]), layout.links_of(layout.seats[-1])) == links

@@ -9,7 +9,7 @@ from engine.scheduling.blocks import blocks_for
 from engine.scheduling.request import Request
 from engine.scheduling.scheduler import window_blocks
 from tests.support.policy import limits
-from tests.support.simulation import VOCABULARY, Simulation
+from tests.support.simulation import POISON, VOCABULARY, Simulation
 
 SEEDS = range(int(os.environ.get("TWINPOOL_TEST_SEEDS", 200)))
 LONGEST = 160
@@ -38,7 +38,7 @@ def random_limits(rng):
     )
 
 
-def random_request(rng, stems):
+def random_request(rng, stems, salts):
     length = rng.choice([1, 15, 16, 17, 32, 33, rng.randint(1, LONGEST - 1), LONGEST - 1])
     stem = rng.choice(stems)[: rng.choice([0, length, rng.randint(0, length)])]
     prompt = stem + [rng.randrange(VOCABULARY) for _ in range(length - len(stem))]
@@ -47,17 +47,18 @@ def random_request(rng, stems):
         min(rng.choice([1, 2, 3, 20, 50]), LONGEST - length),
         stop_token_ids=rng.choice([(), (0,), (0, 1, 2, 3, 4, 5)]),
         priority=rng.choice([0, 0, 0, -1, 1]),
-        cache_salt=rng.choice([b"", b"", b"x"]),
+        cache_salt=rng.choice(salts),
+        prompt_logprobs=rng.choice([None, None, 0]),
     )
 
 
-def run(seed, layouts, faults):
+def run(seed, layouts, faults, salts=(b"", b"", b"x")):
     rng = random.Random(seed)
     simulation = Simulation(rng, rng.choice(layouts), random_limits(rng))
     stems = [[rng.randrange(VOCABULARY) for _ in range(LONGEST)] for _ in range(2)]
     pace = rng.choice([1, 10, 40])
     for _ in range(14):
-        simulation.submit(random_request(rng, stems))
+        simulation.submit(random_request(rng, stems, salts))
         for _ in range(rng.randint(0, pace)):
             simulation.advance()
         if rng.random() < 0.4:
@@ -81,16 +82,26 @@ def test_two_pools_never_deadlock(seed):
     run(seed, POOLS, [Simulation.cancel_one])
 
 
+FAULTS = [
+    Simulation.cancel_one,
+    Simulation.pause_one,
+    Simulation.break_link,
+    Simulation.kill_worker,
+    Simulation.freeze_worker,
+    Simulation.drain_worker,
+    Simulation.exhaust_memory,
+    lambda simulation: simulation.pass_time(simulation.rng.choice([3, 61, 601])),
+]
+
+
+def run_with_faults(seed):
+    salts = [b""] * 10 + [b"x"] * 4 + [POISON] * (seed % 2)
+    return run(seed, [*POOLS, ["colocated"], ["colocated"] * 3], FAULTS, salts)
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_every_request_ends_once_with_the_right_tokens_whatever_fails(seed):
-    faults = [
-        Simulation.cancel_one,
-        Simulation.break_link,
-        Simulation.kill_worker,
-        Simulation.exhaust_memory,
-        lambda simulation: simulation.pass_time(simulation.rng.choice([3, 61, 601])),
-    ]
-    run(seed, [*POOLS, ["colocated"] * 3], faults)
+    run_with_faults(seed)
 
 
 def test_the_runs_reach_the_hard_cases():
@@ -98,5 +109,9 @@ def test_the_runs_reach_the_hard_cases():
     workers = [worker for each in runs for worker in each.workers.values()]
     assert any(worker.policy.decode.preemptions for worker in workers)
     assert any(sequence.cached_tokens for worker in workers for sequence in worker.admitted)
-    assert any(each.router.transfers.failed for each in runs)
-    assert all(each.router.transfers.completed for each in runs)
+    assert any(each.router.totals.transfers_failed for each in runs)
+    assert all(each.router.totals.transfers_completed for each in runs)
+    faulty = [run_with_faults(seed) for seed in range(40)]
+    causes = {cause for each in faulty for cause in each.router.totals.resumes}
+    assert causes == {"death", "drain", "handoff", "quarantine", "slow_client"}
+    assert any(each.failed - each.excused for each in faulty)

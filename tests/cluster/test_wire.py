@@ -7,17 +7,20 @@ import pytest
 from cluster import messages as m
 from cluster import wire
 from cluster.gateway import Gateway
-from engine.scheduling.request import Request, Sample, SamplingParams, Token
+from engine.scheduling.request import PromptScores, Request, Sample, SamplingParams, Steering, Token
 from kvtransfer import protocol as p
 
-REQUEST = Request((0, 2**31), 3, SamplingParams(0.1, 2, 0.3, -(2**63), 0), (1,), -5, b"\xff", 7, 8, (9,))
+SAMPLING = SamplingParams(0.1, 2, 0.3, -(2**63), 0, 0.5, Steering(1.0, 2.0, 3.0, (4,), (-5.0,), 6, "é"))
+REQUEST = Request((0, 2**31), 3, SAMPLING, (1,), -5, b"\xff", 0, 7, 8, (9,), 2)
 COMMANDS = (
-    m.Submit(Request((1,), 1)), m.Submit(REQUEST, 0), m.Reserve(REQUEST, 2), m.Cancel(0),
+    m.Submit(Request((1,), 1)), m.Submit(REQUEST, 0), m.Reserve(REQUEST, 2), m.Cancel(0), m.Vacate(1),
     p.Grant(1, 2, 0), p.Announce(1, 2, 3, 4), p.FirstToken(1, 2, 3),
     p.Connect(1, False, "::1", 9), p.Disconnect(1),
 )  # fmt: skip
 EVENTS = (
-    m.Hello("é", 1), m.Ready(1, 2, "h", 3, "s"), m.StartFailed(""), m.Status(), m.Notice("x", False),
+    m.Pulse(), m.Leaving(), m.Started(1), m.Vacate(1),
+    PromptScores(1, 2, (Sample(3, -1.0), Sample(0, failure="x"))),
+    m.Hello(1), m.Ready(1, 2, "h", 3, "é"), m.StartFailed(""), m.Status(), m.Notice("x", False),
     Token(1, Sample(0)), Token(1, Sample(2, 0.0, (2, 3), (0.0, -1e-300)), "stop", 16), p.Grant(1, 2, 3),
     p.Announce(1, 2, 3, 4), p.FirstToken(1, 2, 3),
     p.Received(1, 2**40), p.HandoffFailed(1, "x"), p.LinkUp(1), p.LinkDown(1, "x"),
@@ -49,10 +52,42 @@ def test_the_gateway_hears_only_its_own_workers(token, schema, code):
         await gateway.start()
         async with grpc.aio.insecure_channel(gateway.address) as channel:
             method = channel.stream_stream(f"/{wire.SERVICE}/{wire.METHOD}", wire.EVENTS.encode)
-            headers = ((wire.TOKEN_HEADER, token or gateway.token), (wire.SCHEMA_HEADER, schema))
-            status = await method(iter([m.Events((m.Hello("w", 1),))]), metadata=headers).code()
+            headers = ((wire.TOKEN_HEADER, token or gateway.invite("w")), (wire.SCHEMA_HEADER, schema))
+            status = await method(iter([m.Events((m.Hello(1),))]), metadata=headers).code()
         await gateway.stop()
         return status
 
     assert asyncio.run(join()) == code
     assert heard == ["w"] * (code == grpc.StatusCode.OK)
+
+
+def test_a_token_works_once_and_a_fenced_worker_is_neither_heard_nor_mourned():
+    heard, closed = asyncio.Queue(), []
+
+    async def run():
+        gateway = Gateway("127.0.0.1", lambda worker_id, events: heard.put_nowait(events), closed.append)
+        await gateway.start()
+        async with grpc.aio.insecure_channel(gateway.address) as channel:
+            method = channel.stream_stream(f"/{wire.SERVICE}/{wire.METHOD}", wire.EVENTS.encode)
+
+            def join(token):
+                return method(metadata=((wire.TOKEN_HEADER, token), (wire.SCHEMA_HEADER, wire.SCHEMA_DIGEST)))
+
+            old = join(token := gateway.invite("w"))
+            await old.write(m.Events((m.Hello(1),)))
+            assert await heard.get() == (m.Hello(1),)
+            assert await join(token).code() == grpc.StatusCode.UNAUTHENTICATED
+            gateway.fence("w")
+            late = gateway.invite("w")
+            gateway.fence("w")
+            new = join(gateway.invite("w"))
+            assert await old.code() == grpc.StatusCode.OK
+            assert await join(late).code() == grpc.StatusCode.UNAUTHENTICATED
+            await new.write(m.Events((m.Hello(2),)))
+            assert await heard.get() == (m.Hello(2),) and closed == []
+            await new.done_writing()
+            await new.code()
+        await gateway.stop()
+
+    asyncio.run(run())
+    assert closed == ["w"]

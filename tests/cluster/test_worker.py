@@ -12,8 +12,10 @@ from cluster.worker_policy import RECOVERY_STEPS, WorkerPolicy
 from engine.runner import Runner
 from engine.scheduling.plan import PENDING
 from engine.scheduling.request import Sample, SamplingParams, Token
+from kvtransfer.mover import LinkSettings
 from kvtransfer.protocol import Grant, HandoffFailed
 from tests.support.policy import COST, Bench, limits, request
+from tests.support.server import wait_until
 
 WITH_LOGPROBS = SamplingParams(logprobs=0)
 
@@ -36,15 +38,16 @@ class ShortOfMemory:
 def start(request, tiny_runner):
     workers = []
 
-    def start(too_big=lambda batch: False, role="colocated", **chosen):
+    def start(too_big=lambda batch: False, role="colocated", slack_s=30, **chosen):
         model, events = ShortOfMemory(tiny_runner.model, too_big), SimpleQueue()
         policy = WorkerPolicy(role, limits(kv_blocks=128, **chosen), COST)
         worker = Worker(
             policy,
             Runner(model, tiny_runner.cache),
-            "127.0.0.1",
+            LinkSettings("127.0.0.1", "", model.kernels),
             lambda sent: [*map(events.put, sent)],
             overlap=request.param,
+            step_slack_s=slack_s,
         )
         workers.append((worker, threading.Thread(target=worker.run)))
         workers[-1][1].start()
@@ -135,3 +138,18 @@ def test_a_transfer_on_a_link_that_has_gone_fails_and_frees_its_blocks(start):
     worker.handle([Submit(request(1, range(9), 5), 1), Grant(1, 1, 0), Submit(request(2, range(9)))])
     assert any(each == HandoffFailed(1, "the link failed") for each in events)
     assert any(isinstance(each, Token) and each.request_id == 2 for each in events)
+
+
+def test_a_stuck_step_stops_the_pulse_but_idling_and_a_step_that_is_meant_to_be_long_do_not(start):
+    entered, go_on = threading.Event(), threading.Event()
+    worker, _, events = start(lambda batch: entered.set() or not go_on.wait(60), slack_s=0)
+    assert worker.is_advancing()
+    worker.handle([Submit(request(1, range(1)))])  # Predicted to take 12 ms.
+    wait_until(lambda: not worker.is_advancing())
+    go_on.set()
+    assert any(isinstance(each, Token) for each in events)
+    wait_until(worker.is_advancing)
+    entered.clear(), go_on.clear()
+    worker.handle([Submit(request(2, [1] * 256))])  # And this one 330 ms.
+    assert entered.wait(60) and not go_on.wait(0.5) and worker.is_advancing()
+    go_on.set()

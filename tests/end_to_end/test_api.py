@@ -2,43 +2,16 @@
 
 import json
 import socket
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import psutil
 import pytest
 
-from tests.support.models import SMOL
-from tests.support.server import Server, marked_processes, wait_until
+from tests.support.server import Api, Server, marked_processes, wait_until
+from tests.support.smol import KEYS, LIMITS, QUESTION, SMOL, STORY
 
-QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
-STORY = "Once upon a time, in a village by the sea, there lived"
 BLOCK_BYTES = 16 * 2 * 30 * 3 * 64 * 4
-LIMITS = ["--dtype", "float32", "--max-model-len", 1024, "--max-num-batched-tokens", 50]
-LAYOUTS = {"colocated": [], "1+1": ["--mode", "disaggregated"]}
-
-
-@pytest.fixture(scope="module", params=["colocated", pytest.param("1+1", marks=pytest.mark.ray)])
-def server(request, smol_folder, tmp_path_factory):
-    cwd = tmp_path_factory.mktemp("cwd")
-    for package in ("engine", "cluster"):
-        (cwd / f"{package}.py").write_text("raise ImportError('a file of the user')")
-    with Server(SMOL, *LIMITS, *LAYOUTS[request.param], cwd=cwd) as server:
-        server.pools = request.param != "colocated"
-        yield server
-        server.press_ctrl_c()
-        assert server.wait_until_gone() == 0
-        assert "Traceback" not in server.log
-
-
-@pytest.fixture(autouse=True)
-def ends_clean(request):
-    yield
-    if "server" in request.fixturenames:
-        server = request.getfixturevalue("server")
-        server.wait_until_clean()
-        assert server.cluster()["kv_transfers"]["failed"] == 0
 
 
 def check_parity(server, oracle, tokenizer):
@@ -61,10 +34,19 @@ def test_greedy_tokens_and_logprobs_are_transformers(server, smol_oracle, smol_t
 
 
 @pytest.mark.ray
-def test_two_workers_in_each_pool(smol_folder, smol_oracle, smol_tokenizer):
+def test_two_ray_actors_in_each_pool_and_one_that_freezes(smol_folder, smol_oracle, smol_tokenizer):
     """A decode worker never reads a prompt, so its tokens are right only if the KV crossed."""
     with Server(
-        SMOL, *LIMITS, "--mode", "disaggregated", "--prefill-workers", 2, "--decode-workers", 2
+        SMOL,
+        *LIMITS,
+        "--mode",
+        "disaggregated",
+        "--prefill-workers",
+        2,
+        "--decode-workers",
+        2,
+        "--worker-timeout-s",
+        6,
     ) as server:
         assert [each["role"] for each in server.workers()] == ["prefill", "prefill", "decode", "decode"]
         processes = [psutil.Process(each["pid"]) for each in server.workers()]
@@ -72,6 +54,15 @@ def test_two_workers_in_each_pool(smol_folder, smol_oracle, smol_tokenizer):
         size = check_parity(server, smol_oracle, smol_tokenizer)
         assert server.cluster()["kv_transfers"] == {"completed": 8, "failed": 0, "bytes": size}
         server.wait_until_clean()
+        expected, stream = server.tokens(STORY, 30), server.complete(STORY, 30, stream=True)
+        first = [next(stream), next(stream)]
+        writer = next(each for each in server.workers("decode") if each["running"])
+        (frozen := psutil.Process(writer["pid"])).suspend()
+        assert [chunk.choices[0].token_ids[0] for chunk in (*first, *stream)] == expected
+        server.wait_until_ready(restarts=1)
+        wait_until(lambda: not frozen.is_running() or frozen.status() == psutil.STATUS_ZOMBIE)
+        processes[0].terminate()
+        wait_until(lambda: "prefill-0 has left" in server.log)
         server.process.terminate()
         assert server.wait_until_gone() == 0
 
@@ -117,7 +108,7 @@ def test_streamed_chat(server, include_usage):
 
 def test_events_are_whole_and_end_with_done(server):
     body = json.dumps({"prompt": [STORY], "max_tokens": 3, "stream": True, "ignore_eos": True}).encode()
-    with urllib.request.urlopen(f"{server.url}/v1/completions", body) as response:
+    with server.open("/v1/completions", body) as response:
         assert response.headers["Content-Type"] == "text/event-stream"
         *events, done, rest = response.read().split(b"\n\n")
     assert (len(events), done, rest) == (3, b"data: [DONE]", b"")
@@ -130,7 +121,10 @@ def test_one_two_and_three_tokens_are_prefixes_of_each_other(server):
 
 
 def test_the_first_token_ends_the_answer(server, smol_tokenizer):
-    answered = smol_tokenizer.render_chat(QUESTION) + "The capital of France is Paris."
+    answered = (
+        smol_tokenizer.render_chat(QUESTION, {}, add_generation_prompt=True)
+        + "The capital of France is Paris."
+    )
     first = server.complete(STORY, 1).choices[0].text
     for reply in (server.complete(answered, 9, ignore_eos=False), server.complete(STORY, 9, stop=first)):
         (choice,) = reply.choices
@@ -157,14 +151,15 @@ def test_a_stream_that_ends_inside_a_character_equals_the_whole_text(server):
     assert any(text.endswith("\ufffd") for text in texts) and "🎉" in texts
 
 
-SEEDED = {}
-
-
-def test_a_seed_gives_the_same_answer_in_every_mode(server):
+def test_a_seed_gives_the_same_answer_in_every_mode(server, alone):
     def answer(seed):
         return server.tokens(STORY, 12, temperature=1, top_p=0.95, top_k=100, seed=seed)
 
-    assert answer(-7) == answer(-7) == SEEDED.setdefault(-7, answer(-7))
+    assert (
+        answer(-7)
+        == answer(-7)
+        == alone(STORY, max_tokens=12, temperature=1, top_p=0.95, top_k=100, seed=-7, ignore_eos=True)[0]
+    )
     assert answer(8) != answer(-7) and answer(None) != answer(None)
 
 
@@ -175,12 +170,15 @@ def test_a_repeated_prompt_is_cached_and_does_not_cross_again(server):
     warm = server.complete(prompt, 4)
     assert server.cluster()["kv_transfers"]["bytes"] - before == BLOCK_BYTES * server.pools
     salted = server.complete(prompt, 4, cache_salt="tenant")
-    assert [each.usage.prompt_tokens_details.cached_tokens for each in (cold, warm, salted)] == [0, 96, 0]
-    assert cold.choices == warm.choices == salted.choices
+    other = Api(server.port, KEYS[1]).complete(prompt, 4)
+    cached = [each.usage.prompt_tokens_details.cached_tokens for each in (cold, warm, salted, other)]
+    assert cached == [0, 96, 0, 0] and cold.choices == warm.choices == salted.choices == other.choices
 
 
 def test_models_health_and_cluster(server):
-    (model,) = server.client.models.list().data
+    model, alias = server.client.models.list().data
+    assert (alias.id, alias.root) == ("smol", SMOL)
+    assert server.client.completions.create(model="smol", prompt="x", max_tokens=1).model == SMOL
     assert (model.id, model.root, model.max_model_len) == (SMOL, SMOL, 1024)
     assert server.client.models.retrieve(SMOL).id == SMOL and server.health() == 200
     assert server.cluster()["mode"] == ("disaggregated" if server.pools else "colocated")
@@ -202,29 +200,62 @@ def test_every_socket_is_on_loopback(server):
     assert hosts <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
 
 
-FLOATS, INTEGERS = ["temperature", "top_p"], ["max_tokens", "top_k", "seed", "logprobs", "priority"]
+FLOATS = [
+    "temperature",
+    "top_p",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "timeout_s",
+]
+INTEGERS = [
+    "max_tokens",
+    "min_tokens",
+    "n",
+    "best_of",
+    "top_k",
+    "seed",
+    "logprobs",
+    "prompt_logprobs",
+    "priority",
+]
+NO_IDS = (-1, 49152, 2**63)
+BAD_SCHEMAS = [
+    {"type": "wizard"},
+    {"$ref": "#/nowhere"},
+    {"$ref": "#"},
+    {"type": "string", "pattern": "("},
+    {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}},
+    {"type": "integer", "minimum": 2, "maximum": 1},
+    {"enum": ["x" * 300_000]},
+    False,
+]
 BAD_COMPLETIONS = [
     *(
         ({"prompt": prompt}, "prompt")
-        for prompt in ["", [], [[]], None, 5, [1, "a"], [True], [1.5], ["a", "b"]]
+        for prompt in ["", [], [[]], None, 5, [1, "a"], [True], [1.5], ["a", ""]]
     ),
-    *(({"prompt": [1, token_id]}, "prompt") for token_id in (-1, 49152, 2**63)),
-    *(({name: value}, name) for name in FLOATS for value in (float("nan"), float("inf"), -1, "1")),
+    *(({"prompt": prompt}, "prompt") for each in NO_IDS for prompt in ([1, each], [[1], [each]])),
+    *(({"stop_token_ids": [each]}, "stop_token_ids") for each in NO_IDS),
+    *(({"logit_bias": {each: 1}}, "logit_bias") for each in (*NO_IDS, "x", "9" * 5000)),
+    *(({"logit_bias": {1: each}}, "logit_bias.1") for each in (float("nan"), float("inf"), 101)),
+    *(({name: value}, name) for name in FLOATS for value in (float("nan"), float("inf"), -3, "1")),
     *(({name: value}, name) for name in INTEGERS for value in (2**64, 0.01)),
+    *(({name: -1}, name) for name in INTEGERS if name not in ("top_k", "seed", "priority")),
+    *(({"max_tokens": value}, "max_tokens") for value in (0, 1024)),
+    *(({"stop": value}, "stop") for value in (["a"] * 65, 5)),
+    *(({"structured_outputs": {"json": schema}}, "structured_outputs") for schema in BAD_SCHEMAS),
     *(
-        ({name: value}, name)
-        for name, value in [("max_tokens", 0), ("max_tokens", -1), ("max_tokens", 1024), ("logprobs", -1)]
+        ({"structured_outputs": each}, "structured_outputs")
+        for each in ({}, {"regex": "("}, {"grammar": "x"})
     ),
-    *(
-        ({name: value}, name)
-        for name, value in [
-            ("n", 2),
-            ("echo", True),
-            ("frequency_penalty", 1),
-            ("stop", ["a"] * 65),
-            ("stop", 5),
-        ]
-    ),
+    ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice"),
+    ({"guided_regex": "a", "ignore_eos": True}, "ignore_eos"),
+    ({"min_tokens": 5, "max_tokens": 4}, "min_tokens"),
+    ({"prompt": ["a"] * 1025}, "prompt"),
+    ({"prompt": ["a"] * 9, "n": 128}, "n"),
+    ({"suffix": "x"}, "suffix"),
     ({"prompt": [1] * 1024}, "prompt"),
     ({"prompt": "word " * 2000}, "prompt"),
     ({"prompt": "x" * 10_000_000}, "prompt"),
@@ -235,8 +266,17 @@ BAD_CHATS = [
     ({"messages": [{"role": "wizard", "content": "x"}]}, "messages.0.role"),
     ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content"),
     ({"top_logprobs": 2}, "top_logprobs"),
-    ({"tools": [{"type": "function"}]}, "tools"),
-    ({"response_format": {"type": "json_object"}}, "response_format"),
+    ({"echo": True}, "echo"),
+    ({"tools": [{"type": "function"}]}, "tools.0.function"),
+    *(({"tool_choice": each}, "tool_choice") for each in ("required", "any", {"function": {"name": "f"}})),
+    ({"tools": [{"function": {"name": "f", "parameters": BAD_SCHEMAS[0], "strict": True}}]}, "tools"),
+    ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+    (
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": BAD_SCHEMAS[1]}}},
+        "response_format",
+    ),
+    ({"chat_template": "{{ 1 }}"}, "chat_template"),
+    ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
 ]
 
 
@@ -253,12 +293,14 @@ def test_bad_requests_get_400_and_leave_a_healthy_stream_alone(server, stream):
             assert (status, reply["error"]["param"]) == (400, param), reply
             assert reply["error"].keys() == {"message", "type", "param", "code"}
     assert [chunk.choices[0].token_ids[0] for chunk in healthy] == expected
+    assert not any(each["restarts"] for each in server.workers())
 
 
 def test_other_refusals_have_the_same_shape(server):
     for body in (b"{", b"[]", b"", b"\xff", b'{"prompt": "\\ud800"}', b'{"prompt": ' + b"[" * 100_000):
         status, reply = server.call("/v1/completions", body)
         assert (status, reply["error"]["type"]) == (400, "invalid_request_error")
+    assert server.call("/v1/completions", {"prompt": [1] * 2**20, "n": 1})[0] == 413
     assert [server.call(path)[0] for path in ("/v1/nothing", "/v1/completions")] == [404, 405]
     with pytest.raises(openai.NotFoundError, match="'other' is not served here"):
         server.client.completions.create(model="other", prompt="x", stream=True)
@@ -268,7 +310,7 @@ def test_other_refusals_have_the_same_shape(server):
 
 def test_a_body_over_the_limit_is_refused_before_it_is_sent(server):
     with socket.create_connection(("127.0.0.1", server.port), timeout=30) as connection:
-        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 16777217\r\n\r\n")
+        connection.sendall(server.head(16777217))
         assert connection.recv(12) == b"HTTP/1.1 413"
 
 
@@ -279,6 +321,15 @@ def test_tiny_values_act_as_their_limit(server):
         == server.tokens(STORY, 5, temperature=1, top_p=1e-40)
         == greedy
     )
+    tiny = {"min_p": 1e-40, "presence_penalty": 1e-40, "frequency_penalty": 1e-40, "logit_bias": {"5": 1e-40}}
+    assert server.tokens(STORY, 5, **tiny) == greedy
+    for temperature in (0, 1):  # Dividing by it lifts the tokens already seen over all others.
+        assert set(server.tokens([504, 28, 30], 5, repetition_penalty=1e-40, temperature=temperature)) <= {
+            504,
+            28,
+            30,
+        }
+    assert server.call("/v1/completions", {"prompt": "x", "timeout_s": 1e-40})[0] == 504
 
 
 @pytest.mark.parametrize("stream", [False, True])

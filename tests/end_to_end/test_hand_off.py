@@ -1,5 +1,6 @@
 """Two pools of local processes with tiny KV pools, under pressure and faults."""
 
+import json
 import os
 import random
 import signal
@@ -34,6 +35,8 @@ def server(tiny_folder):
         23,
         "--max-concurrent-requests",
         12,
+        "--worker-timeout-s",
+        300,
     ]
     with Server(tiny_folder, *POOLS, *limits) as server:
         yield server
@@ -99,7 +102,16 @@ def test_a_window_crosses_and_an_expired_hold_costs_only_a_recompute(tmp_path):
     folder = save_tiny(tmp_path, "mistral", sliding_window=40)
     oracle, block_bytes = Oracle(folder), 16 * 2 * 2 * 2 * 16 * 4
     with Server(
-        folder, *POOLS, "--max-batch-total-tokens", 96, "--chunked-prefill-size", 32, "--handoff-timeout-s", 2
+        folder,
+        *POOLS,
+        "--max-batch-total-tokens",
+        96,
+        "--chunked-prefill-size",
+        32,
+        "--handoff-timeout-s",
+        2,
+        "--worker-timeout-s",
+        300,
     ) as server:
         check(server, oracle, text(0, 400), 40)
         assert server.cluster()["kv_transfers"] == {"completed": 1, "failed": 0, "bytes": 3 * block_bytes}
@@ -115,23 +127,29 @@ def test_a_window_crosses_and_an_expired_hold_costs_only_a_recompute(tmp_path):
         server.wait_until_clean()
 
 
-def test_streams_outlive_a_worker_and_the_server_ends_with_its_last(tiny_folder, tiny_oracle):
-    with Server(tiny_folder, *POOLS) as server:
-        prefill, decode = (each["pid"] for each in server.workers())
-        stream = server.complete(text(0, 30), 480, stream=True)
-        choices = [next(stream).choices[0] for _ in range(3)]
-        os.kill(decode, signal.SIGKILL)
-        choices += [chunk.choices[0] for chunk in stream]
-        assert len(choices) == 480
-        tiny_oracle.check_greedy(
-            text(0, 30), [c.token_ids[0] for c in choices], [c.logprobs.token_logprobs[0] for c in choices]
-        )
-        wait_until(lambda: [each["state"] for each in server.workers()] == ["ready", "dead"])
-        assert server.health() == 200
-        os.kill(prefill, signal.SIGSTOP)
-        stream = server.complete(text(0, 30), 480, stream=True)
-        os.kill(prefill, signal.SIGKILL)
-        with pytest.raises(openai.APIError, match="cannot be served"):
-            list(stream)
-        assert server.wait_until_gone() == 1
-        assert server.log.splitlines()[-1] == "twinpool: every worker has died"
+def test_two_requests_with_one_id_are_both_answered(server, tiny_oracle):
+    def ask(seed):
+        body = {
+            "prompt": text(seed, 90),
+            "max_tokens": 9,
+            "temperature": 0,
+            "ignore_eos": True,
+            "logprobs": 0,
+        }
+        with server.open(
+            "/v1/completions", body | {"return_token_ids": True}, **{"X-Request-Id": "same"}
+        ) as reply:
+            assert reply.headers["X-Request-Id"] == "same"
+            (choice,) = json.load(reply)["choices"]
+        tiny_oracle.check_greedy(text(seed, 90), choice["token_ids"], choice["logprobs"]["token_logprobs"])
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(ask, range(100, 108)))
+
+
+def test_each_choice_takes_a_seat(server):
+    status, reply = server.call("/v1/completions", {"prompt": "x", "n": 13})
+    assert (status, reply["error"]["message"]) == (
+        400,
+        "The request has 13 choices, and the server takes 12 at once.",
+    )

@@ -25,7 +25,7 @@ PACKAGES = ("twinpool", "cluster", "prefill_worker", "decode_worker", "kvtransfe
 @pytest.mark.parametrize("ending", ["ctrl-c", "kill"])
 def test_ending_while_workers_load_leaves_nothing(tiny_folder, launcher, ending):
     with Server(tiny_folder, "--launcher", launcher, wait=False) as server:
-        wait_until(lambda: server.health() == 503 and server.workers()[0]["pid"], 120)
+        wait_until(lambda: server.health() == 503 and any(each["pid"] for each in server.workers()), 120)
         assert server.workers()[0]["state"] == "starting"
         assert server.call("/v1/completions", {"prompt": "x"})[0] == 503
         server.press_ctrl_c() if ending == "ctrl-c" else server.process.kill()

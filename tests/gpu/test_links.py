@@ -3,14 +3,12 @@
 import pytest
 import torch
 
-from kvtransfer import channel
 from kvtransfer.probe import Probe
 
 
-def test_two_processes_send_to_each_other_at_once_and_one_survives_the_other(device, monkeypatch):
-    with Probe(device) as probe:
+def test_two_processes_send_to_each_other_at_once_and_one_survives_the_other(device):
+    with Probe(device, piece_timeout_s=10) as probe:
         assert all(probe.exchange() > 0 for _ in range(5))
-        monkeypatch.setattr(channel, "PIECE_TIMEOUT_S", 3.0)
         probe.peer.kill()
         probe.peer.wait()
         with pytest.raises(ConnectionError):

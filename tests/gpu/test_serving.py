@@ -42,5 +42,5 @@ def test_a_hand_off_and_a_killed_peer(device, tmp_path):
         }
         os.kill(server.workers("prefill")[0]["pid"], signal.SIGKILL)
         check(list(range(100, 130)))
-        wait_until(lambda: [each["state"] for each in server.workers()] == ["dead", "ready"])
+        wait_until(lambda: [each["restarts"] for each in server.workers()] == [1, 0])
         server.wait_until_clean()

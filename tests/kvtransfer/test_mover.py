@@ -10,7 +10,8 @@ from engine.kernels.reference import ReferenceKernels
 from engine.kv_cache import KVCache, block_bytes
 from engine.models.spec import ModelSpec
 from kvtransfer import packing
-from kvtransfer.mover import Mover
+from kvtransfer.channel import interface_of
+from kvtransfer.mover import LinkSettings, Mover
 from kvtransfer.protocol import Connect, LinkDown, LinkUp, Transfer, TransferEnded
 from tests.support.server import wait_until
 
@@ -20,11 +21,13 @@ BLOCK_BYTES = block_bytes(SPEC, torch.bfloat16)
 
 
 class End:
-    def __init__(self):
+    def __init__(self, secret="ours"):
         cache = KVCache(SPEC, 20, torch.bfloat16, CPU)
         self.storage = cache.storage.normal_()
         self._reports = SimpleQueue()
-        self.mover = Mover(cache, ReferenceKernels(CPU, torch.bfloat16), "127.0.0.1", self._reports.put)
+        self.mover = Mover(
+            cache, LinkSettings("127.0.0.1", secret, ReferenceKernels(CPU, torch.bfloat16)), self._reports.put
+        )
 
     def report(self):
         return self._reports.get(timeout=60)
@@ -93,3 +96,17 @@ def test_a_peer_that_goes_ends_every_transfer_once_and_a_new_link_works(ends):
     for end in ends:
         end.mover.start(Transfer(5, 2, 1, (0,)))
     assert sender.report() == receiver.report() == TransferEnded(5, BLOCK_BYTES)
+
+
+def test_a_worker_of_another_cluster_gets_no_link():
+    sender, receiver = End("theirs"), End()
+    for end in (sender, receiver):
+        end.mover.connect(Connect(1, end is sender, "127.0.0.1", receiver.mover.rendezvous.port))
+    assert receiver.report() == LinkDown(1, "the peer is not a worker of this cluster")
+    assert isinstance(sender.report(), LinkDown)
+    for end in (sender, receiver):
+        end.mover.close()
+
+
+def test_nccl_is_pointed_at_the_interface_of_the_workers_address():
+    assert (interface_of("127.0.0.1"), interface_of("192.0.2.1")) == ("lo", None)

@@ -70,5 +70,11 @@ class Oracle:
         assert list(token_ids) == best.indices.tolist()
         assert (torch.tensor(logprobs) - best.values).abs().max() < tolerance
 
+    @torch.no_grad()
+    def logprobs(self, token_ids):
+        """Of each token but the first."""
+        ids = torch.tensor(token_ids)
+        return self._model(ids[None, :-1]).logits[0].log_softmax(-1).gather(1, ids[1:, None])[:, 0].tolist()
+
     def check_samples(self, prompt, samples, tolerance=1e-3):
         self.check_greedy(prompt, [s.token_id for s in samples], [s.logprob for s in samples], tolerance)

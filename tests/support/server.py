@@ -12,6 +12,7 @@ import time
 import urllib.error
 import urllib.request
 import uuid
+from collections import Counter
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -46,22 +47,34 @@ def marked_processes(mark, but=()):
 
 
 class Api:
-    def __init__(self, port):
-        self.port, self.url = port, f"http://127.0.0.1:{port}"
+    def __init__(self, port, key="none", host="127.0.0.1"):
+        self.port, self.url, self.key = port, f"http://{host}:{port}", key
 
     @cached_property
     def client(self):
         import openai  # The GPU tests run where it is not installed.
 
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=120)
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key, max_retries=0, timeout=120)
 
-    def call(self, path, body=None):
+    def open(self, path, body=None, **headers):
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        request = urllib.request.Request(
+            self.url + path, data, {"Authorization": f"Bearer {self.key}"} | headers
+        )
         try:
-            with urllib.request.urlopen(self.url + path, data, timeout=120) as response:
-                return response.status, json.load(response)
+            return urllib.request.urlopen(request, timeout=120)
         except urllib.error.HTTPError as error:
-            return error.code, json.load(error)
+            return error
+
+    def call(self, path, body=None, **headers):
+        with self.open(path, body, **headers) as response:
+            return response.status, json.load(response)
+
+    def metrics(self):
+        """By series, as the page spells it."""
+        with self.open("/metrics") as response:
+            rows = [line.rsplit(" ", 1) for line in response.read().decode().splitlines() if line[0] != "#"]
+        return Counter({series: float(value) for series, value in rows})
 
     def health(self):
         with suppress(OSError):
@@ -77,12 +90,14 @@ class Api:
     def tokens(self, prompt, max_tokens, **more):
         return self.complete(prompt, max_tokens, **more).choices[0].token_ids
 
+    def head(self, length):
+        lines = ["POST /v1/completions HTTP/1.1", "Host: x", f"Authorization: Bearer {self.key}"]
+        return "\r\n".join([*lines, f"Content-Length: {length}", "", ""]).encode()
+
     def send_raw(self, body):
         """Sends a completion request, and returns the socket without reading from it."""
         data, connection = json.dumps(body).encode(), socket.create_connection(("127.0.0.1", self.port))
-        connection.sendall(
-            b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(data), data)
-        )
+        connection.sendall(self.head(len(data)) + data)
         return connection
 
     def cluster(self):
@@ -91,18 +106,27 @@ class Api:
     def workers(self, role=None):
         return [each for each in self.cluster()["workers"] if role in (None, each["role"])]
 
+    def wait_until_ready(self, restarts=0):
+        def ready():
+            workers = self.workers()
+            pools = len({each["role"] for each in workers}) == 2
+            linked = all(each["state"] == "ready" and each["links"] >= pools for each in workers)
+            return linked and sum(each["restarts"] for each in workers) >= restarts
+
+        wait_until(ready, 180)
+
     def wait_until_clean(self):
         counts = ("running", "waiting", "kv_blocks_in_use")
         wait_until(lambda: not any(worker[name] for worker in self.workers() for name in counts), 20)
 
 
 class Server(Api):
-    def __init__(self, *arguments, cwd=None, wait=True):
-        super().__init__(free_port())
+    def __init__(self, *arguments, cwd=None, wait=True, key="none", environment=()):
+        super().__init__(free_port(), key)
         self.mark, self._folder = uuid.uuid4().hex, tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"
         # Ray renames its workers by overwriting their environment, unless told not to.
-        environment = os.environ | {MARK: self.mark, "SPT_NOENV": "1"}
+        environment = os.environ | {MARK: self.mark, "SPT_NOENV": "1"} | dict(environment)
         environment.pop("RAY_ADDRESS", None)
         command = [
             sys.executable,

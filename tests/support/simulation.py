@@ -1,5 +1,7 @@
 """The real router and worker policies, with every message, step and transfer in a random order.
 
+Burying a dead worker, replacing it and a client reading again come after random delays.
+
 The model is a stand-in with real memory: a KV slot holds a hash of the tokens up to its own, and
 each step checks every slot that attention would read. A block that is freed early, shared wrongly
 or overwritten by a late transfer therefore fails at once.
@@ -9,15 +11,17 @@ from collections import Counter, defaultdict, deque
 from itertools import accumulate
 
 from cluster.messages import Ready
-from cluster.router import Deliver, Router, Send
+from cluster.records import Member, Timeline
+from cluster.router import Deliver, Fail, Router, Send
 from cluster.worker_policy import WorkerPolicy
 from engine.scheduling.blocks import BLOCK_SIZE
 from engine.scheduling.plan import PENDING
-from engine.scheduling.request import Sample
+from engine.scheduling.request import PromptScores, Sample
 from kvtransfer.protocol import Connect, Disconnect, LinkDown, LinkUp, Transfer, TransferEnded
 from tests.support.policy import COST
 
 VOCABULARY = 50
+POISON = b"poison"  # The cache salt of a request that kills the worker which draws its last token.
 
 
 def prefix_hashes(tokens, salt):
@@ -42,6 +46,7 @@ class SimulatedWorker:
         self.transfers = defaultdict(deque)  # By link.
         self.steps, self.awake, self.ran_out_of_memory = deque(), False, False
         self.failed_steps = []
+        self.frozen = self.poisoned = False
         self.admitted, self.drawn, self.written_by = [], {}, {}
         admit = self.policy.scheduler.admit
 
@@ -91,6 +96,12 @@ class SimulatedWorker:
             for position in range(max(0, chunk.position + 1 - (self.limits.pool.sliding_window or end)), end):
                 held = self.memory[chunk.blocks[position // BLOCK_SIZE]][position % BLOCK_SIZE]
                 assert held == hashes[position], "attention read KV that is not this sequence's"
+            if scoring := chunk.scoring:
+                scores = tuple(map(Sample, scoring.token_ids, hashes[chunk.position :]))
+                self.outbox.append(PromptScores(chunk.request_id, chunk.position + 1, scores))
+            if sequence.request.cache_salt == POISON and end + 1 == sequence.final_length:
+                self.frozen = self.poisoned = True
+                return
             if chunk.sampling:
                 drawn[chunk.request_id] = hashes[-1] % VOCABULARY
         seconds = COST.shape_s([(chunk.position, len(chunk.token_ids)) for chunk in plan])
@@ -102,6 +113,8 @@ class SimulatedWorker:
         """The newest step fails to launch. The one before it still ends."""
         if len(self.steps) == 2:
             self.end_step(0, 1)
+        if self.frozen:
+            return
         self.failed_steps.append(self.steps.pop())
         self.policy.out_of_memory()
         self.awake = self.ran_out_of_memory = True
@@ -150,27 +163,30 @@ class SimulatedWorker:
 class Simulation:
     def __init__(self, rng, roles, limits):
         self.rng, self.now, self.router = rng, 0.0, Router()
-        self.workers = {
-            f"{role}-{n}": SimulatedWorker(f"{role}-{n}", role, limits, rng.choice([1, 2]))
-            for n, role in enumerate(roles)
-        }
+        self.limits, self.max_links, self.workers = limits, rng.choice([1, 8, 8]), {}
+        self.empty_seats = {f"{role}-{n}" for n, role in enumerate(roles)}
         self.ends, self.broken = defaultdict(dict), set()  # By link.
         self.requests, self.outputs, self.finished, self.cancelled = {}, defaultdict(list), set(), set()
-        for worker in self.workers.values():
-            self.router.add_worker(worker.id, worker.policy.role, Ready(0, 0, "", 0, ""))
+        self.scores, self.failed, self.paused, self.excused = defaultdict(list), set(), set(), set()
         self.settle()
 
     def submit(self, request):
-        self.requests[self.router.submit(request)] = request
+        self.requests[self.router.submit(request, Timeline(self.now))] = request
 
     def cancel_one(self):
-        if live := sorted(self.requests.keys() - self.finished):
+        self._carry_out()
+        if live := sorted(self.requests.keys() - self.finished - self.failed):
             self.cancelled.add(handle := self.rng.choice(live))
             self.router.cancel(handle)
 
+    def pause_one(self):
+        if self.requests:
+            self.paused.add(handle := self.rng.choice(sorted(self.requests)))
+            self.router.pause(handle)
+
     def pass_time(self, seconds):
         self.now += seconds
-        self.router.links.reconnect(self.now)
+        self.router.tick(self.now)
         for worker in self.workers.values():
             worker.awake |= (worker.policy.next_deadline_s or float("inf")) <= self.now
 
@@ -180,13 +196,48 @@ class Simulation:
             self.rng.choice(list(self.ends[link].values())).outbox.append(LinkDown(link, "cut"))
 
     def kill_worker(self):
-        if len(self.workers) > 1:
-            worker = self.workers.pop(self.rng.choice(sorted(self.workers)))
-            self.broken |= {link for link, ends in self.ends.items() if worker in ends.values()}
-            self.router.remove_worker(worker.id)
+        """Its peers find out at once, and the router some time later."""
+        if worker := self.freeze_worker():
+            self._break_links_of(worker)
+
+    def freeze_worker(self):
+        if worker := self._any_worker():
+            worker.frozen = True
+        return worker
+
+    def drain_worker(self):
+        if worker := self._any_worker():
+            self.router.drain_worker(worker.id)
+
+    def _any_worker(self):
+        return self.rng.choice(list(self.workers.values())) if self.workers else None
+
+    def _break_links_of(self, worker):
+        self.broken |= {link for link, ends in self.ends.items() if worker in ends.values()}
+
+    def _bury(self, worker):
+        self._carry_out()
+        self._break_links_of(self.workers.pop(worker.id))
+        self.empty_seats.add(worker.id)
+        trial = self.router._quarantine.trial
+        if trial and trial.record and trial.member.id == worker.id:
+            assert self.router._records_on([worker.id]) == [trial.record], "a suspect was not alone"
+            if not worker.poisoned:  # A third death that the test itself caused.
+                self.excused.add(trial.record.handle)
+        self.router.remove_workers([worker.id])
+
+    def _launch(self, worker_id):
+        self.empty_seats.remove(worker_id)
+        role = worker_id.split("-")[0]
+        self.workers[worker_id] = SimulatedWorker(worker_id, role, self.limits, self.rng.choice([1, 2]))
+        self.router.add_worker(Member(worker_id, role, Ready(0, 0, "", 0, "", self.max_links)))
+
+    def _unpause(self, handle):
+        self.paused.remove(handle)
+        self.router.unpause(handle)
 
     def exhaust_memory(self):
-        if stepping := [worker for worker in self.workers.values() if worker.steps]:
+        if stepping := [worker for worker in self.workers.values() if worker.steps and not worker.frozen]:
             self.rng.choice(stepping).run_out_of_memory()
 
     def settle(self):
@@ -199,7 +250,15 @@ class Simulation:
         """Lets one thing happen, of all that could. False if nothing could."""
         self._carry_out()
         actions = []
+        slow = [(self._launch, seat) for seat in sorted(self.empty_seats)]
+        slow += [(self._unpause, handle) for handle in sorted(self.paused)]
         for worker in self.workers.values():
+            member = self.router.members[worker.id]
+            if worker.frozen or (member.leaving and not member.load_tokens):
+                slow.append((self._bury, worker))
+            if worker.frozen:
+                actions += [(self._event, worker)] * bool(worker.outbox)
+                continue
             actions += [(self._command, worker)] * bool(worker.inbox)
             actions += [(self._event, worker)] * bool(worker.outbox)
             if worker.steps:
@@ -210,7 +269,10 @@ class Simulation:
                 if queue and link in self.broken:
                     actions.append((self._fail_transfer, worker, queue))
                 elif queue and self.ends[link][True] is worker and self.ends[link][False].transfers.get(link):
-                    actions += [(self._transfer, link)] * worker.can_send(queue[0])
+                    moving = worker.can_send(queue[0]) and not self.ends[link][False].frozen
+                    actions += [(self._transfer, link)] * moving
+        if slow and (not actions or self.rng.random() < 0.05):
+            actions = slow
         if actions:
             action, *arguments = self.rng.choice(actions)
             action(*arguments)
@@ -253,17 +315,30 @@ class Simulation:
                 case Send(worker_id, command):
                     if worker_id in self.workers:
                         self.workers[worker_id].inbox.append(command)
+                case Fail(handle):
+                    assert handle not in self.finished | self.failed, "a request ended twice"
+                    assert self.requests[handle].cache_salt == POISON or handle in self.excused
+                    self.failed.add(handle)
+                case Deliver(handle, PromptScores(samples=samples)):
+                    assert not self.outputs[handle], "a prompt's logprobs came after a token"
+                    self.scores[handle] += samples
                 case Deliver(handle, token):
-                    assert handle not in self.finished | self.cancelled, "a token came after the end"
+                    assert handle not in self.finished | self.cancelled | self.failed, (
+                        "a token came after the end"
+                    )
                     self.outputs[handle].append(token.sample.token_id)
                     if token.finish_reason:
                         self.finished.add(handle)
 
     def check_end(self):
-        assert self.finished | self.cancelled == set(self.requests), "a request never ended"
+        assert self.finished | self.cancelled | self.failed == set(self.requests), "a request never ended"
         for handle, request in self.requests.items():
             output, expected = self.outputs[handle], expected_output(request)
             assert output == (expected if handle in self.finished else expected[: len(output)])
+            if output and request.prompt_logprobs is not None:
+                hashes = prefix_hashes(request.prompt, request.cache_salt)
+                assert self.scores[handle] == list(map(Sample, request.prompt[1:], hashes))
+        assert not self.router.unplaced and all(member.is_open for member in self.router.members.values())
         for worker in self.workers.values():
             member = self.router.members[worker.id]
             status = member.status

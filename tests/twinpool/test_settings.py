@@ -1,3 +1,4 @@
+import re
 import socket
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from cluster.layout import Wishes
 from cluster.worker_config import Knobs
 from engine.errors import SetupError
 from twinpool import cli, server
+from twinpool.service import Terms
 from twinpool.settings import Settings
 from twinpool.settings_reference import markdown
 
@@ -136,14 +138,33 @@ def test_the_command_ends_with_one_line(tiny_folder, tmp_path):
 
 
 def test_every_setting_reaches_a_component():
-    used = {each.name for part in (Knobs, Wishes) for each in fields(part)}
-    assert set(Settings.model_fields) - used == {
-        "model",
-        "host",
-        "port",
-        "launcher",
-        "max_concurrent_requests",
-    }
+    in_parts = {each.name for part in (Knobs, Wishes, Terms) for each in fields(part)}
+    source = "".join(file.read_text() for file in Path(cli.__file__).parent.glob("*.py"))
+    assert set(Settings.model_fields) - in_parts <= set(re.findall(r"settings\.(\w+)", source))
+
+
+def test_keys_come_from_flags_the_environment_or_a_list_and_no_message_shows_one(parse, monkeypatch):
+    assert parse(file="api-key: [a, b]\nserved_model_name: x").api_key == ("a", "b")
+    monkeypatch.setenv("TWINPOOL_API_KEY", "c, d\n")
+    assert parse(file="api-key: a").api_key == ("c", "d")
+    assert parse("--api-key e --api-key f,g").api_key == ("e", "f", "g")
+    assert "hunter2" not in repr(parse("--api-key hunter2"))
+    for line, file in [
+        ("--api-key hunter2,", None),
+        ("--api-key=", None),
+        ("", "api-key: hunter2\napi_key: x"),
+    ]:
+        with pytest.raises(SetupError, match=r"api.key") as refused:
+            parse(line, file)
+        assert "hunter2" not in str(refused.value)
+
+
+def test_listening_beyond_loopback_without_a_key_is_warned_of(monkeypatch):
+    warnings = []
+    monkeypatch.setattr(server.log, "warning", lambda *arguments: warnings.append(arguments[1]))
+    for host, keys in [("127.0.0.1", ()), ("0.0.0.0", ("k",)), ("0.0.0.0", ())]:
+        server.listen(Settings(host=host, port=0, api_key=keys)).close()
+    assert warnings == ["0.0.0.0"]
 
 
 def test_the_reference_page_is_current():

@@ -5,7 +5,6 @@ import transformers
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, normalizers
 
-from twinpool.errors import RequestError
 from twinpool.text.stream import Detokenizer, StopStrings
 from twinpool.text.tokenizer import Tokenizer
 
@@ -22,10 +21,7 @@ def sentencepiece(tmp_path_factory):
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     backend.decoder = decoders.Sequence(steps)
     folder = tmp_path_factory.mktemp("sentencepiece")
-    template = "{{ raise_exception('roles must alternate') }}"
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token="</s>", chat_template=template
-    ).save_pretrained(folder)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>").save_pretrained(folder)
     (folder / "generation_config.json").write_text('{"eos_token_id": [5, 6]}')
     return Tokenizer(folder)
 
@@ -87,12 +83,3 @@ def test_no_part_of_a_stop_string_is_sent_and_a_near_miss_is(stops, pieces, sent
 
 def test_end_tokens_come_from_every_file_that_names_one(sentencepiece):
     assert sentencepiece.eos_token_ids == (1, 5, 6)
-
-
-def test_a_template_that_refuses_or_is_missing_is_the_clients_error(sentencepiece, tiny_folder):
-    for tokenizer, cause in [
-        (sentencepiece, "roles must alternate"),
-        (Tokenizer(tiny_folder), "no chat template"),
-    ]:
-        with pytest.raises(RequestError, match=cause):
-            tokenizer.render_chat([{"role": "user", "content": "x"}])

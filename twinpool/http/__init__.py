@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP API."""
+"""The HTTP API: OpenAI's routes, TGI's, and those for operators."""

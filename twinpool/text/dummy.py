@@ -6,7 +6,8 @@ from typing import Any
 class DummyTokenizer:
     eos_token_ids: tuple[int, ...] = ()
     longest_token_chars = 1
-    has_chat_template = True
+    special_token_ids: frozenset[int] = frozenset()
+    chat_template = "each message on a line"
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return list(text.encode())
@@ -14,8 +15,13 @@ class DummyTokenizer:
     def decode(self, token_ids: list[int]) -> str:
         return "".join(f" {token_id}" for token_id in token_ids)
 
+    spell = decode
+
+    def describe(self) -> dict[str, Any]:
+        return {}
+
     def token_bytes(self, token_id: int) -> bytes:
         return self.decode([token_id]).encode()
 
-    def render_chat(self, messages: list[dict[str, Any]]) -> str:
+    def render_chat(self, messages: list[dict[str, Any]], variables: dict[str, Any], **how: Any) -> str:
         return "\n".join(message["content"] for message in messages)

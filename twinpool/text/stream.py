@@ -50,8 +50,8 @@ class Detokenizer:
 class StopStrings:
     """Holds back text for as long as it could be the start of a stop string."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops, self._held = stops, ""
+    def __init__(self, stops: Sequence[str], keep_match: bool = False) -> None:
+        self._stops, self._keep_match, self._held = stops, keep_match, ""
         self.matched = False
 
     def add(self, text: str) -> str:
@@ -59,7 +59,8 @@ class StopStrings:
         # The match that ends first, so that the answer does not depend on where tokens are cut.
         if ends := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.matched, self._held = True, ""
-            return text[: min(ends)[1]]
+            end, start = min(ends)
+            return text[: end if self._keep_match else start]
         starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
         safe = next(starts, len(text)) if self._stops else len(text)
         self._held = text[safe:]

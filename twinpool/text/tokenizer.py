@@ -1,5 +1,6 @@
 """A model's tokenizer, chat template and end-of-sequence tokens."""
 
+import inspect
 import json
 import re
 from pathlib import Path
@@ -31,9 +32,17 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         self._byte_level = isinstance(self._backend.decoder, decoders.ByteLevel)
-        self._added = {key: token.content for key, token in self._backend.get_added_tokens_decoder().items()}
+        added = self._backend.get_added_tokens_decoder()
+        self._added = {key: token.content for key, token in added.items()}
+        self.special_token_ids = frozenset(key for key, token in added.items() if token.special)
         self.longest_token_chars = max(map(len, self._backend.get_vocab()))
-        self.has_chat_template = bool(self._wrapper.chat_template)
+        templates = self._wrapper.chat_template or ""  # Some models have one for each purpose.
+        self.chat_template: str = "".join(templates.values()) if isinstance(templates, dict) else templates
+        self._reserved_names = {
+            *inspect.signature(self._wrapper.apply_chat_template).parameters,
+            *self._wrapper.SPECIAL_TOKENS_ATTRIBUTES,
+            *("messages", "conversations", "raise_exception", "strftime_now"),
+        }
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, this releases the GIL.
@@ -43,6 +52,15 @@ class Tokenizer:
     def decode(self, token_ids: list[int]) -> str:
         text: str = self._backend.decode(token_ids, skip_special_tokens=True)
         return text
+
+    def spell(self, token_ids: list[int]) -> str:
+        """With special tokens. It releases the GIL."""
+        text: str = self._backend.decode_batch([token_ids], skip_special_tokens=False)[0]
+        return text
+
+    def describe(self) -> dict[str, Any]:
+        named = {name: getattr(self._wrapper, name) for name in ("bos_token", "eos_token", "pad_token")}
+        return named | {"chat_template": self._wrapper.chat_template}
 
     def token_bytes(self, token_id: int) -> bytes:
         """What one token stands for, which may be part of a character."""
@@ -55,14 +73,12 @@ class Tokenizer:
             return bytes.fromhex(byte[1])
         return piece.replace("▁", " ").encode()
 
-    def render_chat(self, messages: list[dict[str, Any]]) -> str:
+    def render_chat(self, messages: list[dict[str, Any]], variables: dict[str, Any], **how: Any) -> str:
         """transformers runs the template in Jinja's sandbox."""
-        if not self.has_chat_template:
-            raise RequestError("This model has no chat template; use /v1/completions.", "messages")
+        for name in self._reserved_names.intersection(variables):  # One of them is the template itself.
+            raise RequestError(f"chat_template_kwargs may not set {name}.", "chat_template_kwargs")
         try:
-            text: str = self._wrapper.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False
-            )
+            text: str = self._wrapper.apply_chat_template(messages, tokenize=False, **how, **variables)
         except Exception as error:  # A template is a program, and can fail in any way.
             raise RequestError(
                 f"The model's chat template refused the messages: {first_line(error)}", "messages"

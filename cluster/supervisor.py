@@ -1,0 +1,174 @@
+"""Keeps a living worker in every seat. Pure.
+
+    waiting -> starting -> ready -> draining
+                  ^          |         |
+                  +------- dead <------+
+
+A worker is ended when its stream closes, when its pulse stops, or when it has drained. It is then
+fenced, so nothing that it might still say is heard, and a new one takes its seat.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from cluster.layout import Layout, Node, Seat
+from cluster.messages import Event, Hello, Leaving, Notice, Pulse, Ready, StartFailed
+from cluster.records import Member
+from cluster.router import Router
+
+MAX_BACK_OFF_S = 60.0
+FIRST_START_ATTEMPTS = 3
+# Loading holds the GIL for long stretches, so a starting worker may be silent this many times longer.
+STARTING_PATIENCE = 12
+REMIND_EVERY_S = 30.0
+_LONGEST_TICK_S = 1.0  # After a longer one, it was the front end that stood still.
+
+
+@dataclass(frozen=True)
+class Launch:
+    seat: Seat
+    node: Node
+
+
+@dataclass(frozen=True)
+class End:
+    worker_id: str
+
+
+@dataclass
+class Post:
+    """A seat, and the worker that is in it now."""
+
+    seat: Seat
+    state: Literal["waiting", "starting", "ready", "draining", "dead"] = "waiting"
+    pid: int | None = None
+    launches: int = 0
+    failed_starts: int = 0  # In a row.
+    refused: bool = False  # It said why it cannot start, so that was no accident.
+    error: str | None = None  # Why the last worker here ended.
+    silent_s: float = 0.0
+    due_s: float = 0.0  # When dead, the next launch. When draining, the end of its grace.
+
+
+class Supervisor:
+    def __init__(self, router: Router, worker_timeout_s: float, grace_s: float) -> None:
+        self.layout, self._router = Layout("colocated", "no node can hold a worker yet", "cpu", ()), router
+        self._worker_timeout_s, self._grace_s = worker_timeout_s, grace_s
+        self.posts: dict[str, Post] = {}
+        self._effects: list[Launch | End | Notice] = []
+        self._roles_shown: set[str] = set()
+        self._ticked_s: float | None = None
+        self._remind_s = 0.0
+
+    def drain(self) -> list[Launch | End | Notice]:
+        effects, self._effects = self._effects, []
+        return effects
+
+    @property
+    def first_round_is_over(self) -> bool:
+        """Whether every seat that has a node has had its first try."""
+        placed = [post for post in self.posts.values() if post.seat.node]
+        return all(post.launches > 1 or post.state not in ("waiting", "starting") for post in placed)
+
+    @property
+    def hopeless(self) -> str | None:
+        """Why to give up, if no worker has ever started and it looks as if none will."""
+        placed = [post for post in self.posts.values() if post.seat.node]
+        failed = all(post.refused or post.failed_starts >= FIRST_START_ATTEMPTS for post in placed)
+        return placed[0].error if placed and failed and not self._roles_shown else None
+
+    def handle(self, worker_id: str, event: Event, now_s: float) -> None:
+        post = self.posts[worker_id]
+        match event:
+            case Hello(pid):
+                post.pid = pid
+            case Pulse():
+                post.silent_s = 0.0
+            case Ready():
+                self._welcome(post, event)
+            case StartFailed(reason):
+                post.refused = True
+                self.lost([worker_id], reason, now_s)
+            case Leaving() if post.state == "ready":
+                self._say(f"{worker_id} got SIGTERM; its requests move to the other workers")
+                post.state, post.due_s = "draining", now_s + self._grace_s
+                self._router.drain_worker(worker_id)
+            case Leaving() if post.state == "starting":
+                self.lost([worker_id], f"{worker_id} got SIGTERM while starting", now_s)
+
+    def closed(self, worker_id: str, now_s: float) -> None:
+        starting = self.posts[worker_id].state == "starting"
+        self.lost([worker_id], f"{worker_id} died{' while starting; is memory short?' * starting}", now_s)
+
+    def lost(self, worker_ids: list[str], reason: str, now_s: float) -> None:
+        for post in (self.posts[worker_id] for worker_id in worker_ids):
+            post.error, post.due_s = reason, now_s
+            if post.state == "starting":
+                post.failed_starts += 1
+                post.due_s += (wait_s := min(2.0 ** min(post.failed_starts - 1, 10), MAX_BACK_OFF_S))
+                if not self.hopeless:
+                    self._say(
+                        f"{post.seat.worker_id} did not start, and is tried again in {wait_s:g} s: {reason}"
+                    )
+            post.state, post.pid = "dead", None
+            self._effects.append(End(post.seat.worker_id))
+        if any(worker_id in self._router.members for worker_id in worker_ids):
+            self._say(f"{reason}; its requests go on elsewhere")
+        self._router.remove_workers(worker_ids)
+
+    def follow(self, layout: Layout, now_s: float) -> None:
+        self.layout, seats = layout, {seat.worker_id: seat for seat in layout.seats}
+        moved = [post for worker_id, post in self.posts.items() if seats.get(worker_id) != post.seat]
+        if running := [post.seat.worker_id for post in moved if post.state not in ("waiting", "dead")]:
+            self.lost(running, f"{', '.join(running)} lost its node", now_s)
+        for post in moved:
+            post.state, post.failed_starts, post.refused = "waiting", 0, False
+        self.posts = {worker_id: self.posts.get(worker_id) or Post(seat) for worker_id, seat in seats.items()}
+        for worker_id, seat in seats.items():
+            self.posts[worker_id].seat = seat
+
+    def tick(self, now_s: float, replacing: bool = True) -> None:
+        elapsed_s = 0.0 if self._ticked_s is None else min(now_s - self._ticked_s, _LONGEST_TICK_S)
+        self._ticked_s, silent = now_s, []
+        for worker_id, post in self.posts.items():
+            post.silent_s += elapsed_s
+            patience_s = self._worker_timeout_s * (STARTING_PATIENCE if post.state == "starting" else 1)
+            if post.pid and post.silent_s > patience_s:
+                silent.append(worker_id)
+        if silent:
+            self.lost(silent, f"{', '.join(silent)} made no progress: it is frozen or cut off", now_s)
+        for worker_id, post in self.posts.items():
+            if post.state == "draining" and (
+                now_s >= post.due_s or not self._router.members[worker_id].load_tokens
+            ):
+                self.lost([worker_id], f"{worker_id} has left", now_s)
+            if replacing and post.seat.node and post.state in ("waiting", "dead") and now_s >= post.due_s:
+                post.state, post.silent_s = "starting", 0.0
+                self._router.totals.restarts[post.seat.role] += post.launches > 0
+                post.launches += 1
+                self._effects.append(Launch(post.seat, post.seat.node))
+        self._remind(now_s)
+
+    def _welcome(self, post: Post, ready: Ready) -> None:
+        seat = post.seat
+        post.state, post.failed_starts, post.refused, post.silent_s = "ready", 0, False, 0.0
+        limits = "" if seat.role in self._roles_shown else f"\n{ready.summary}"  # Once for each role.
+        self._roles_shown.add(seat.role)
+        self._say(f"{seat.worker_id} is ready, pid {post.pid}{limits}", warning=False)
+        node = seat.node.id if seat.node else ""
+        self._router.add_worker(Member(seat.worker_id, seat.role, ready, node))
+
+    def _remind(self, now_s: float) -> None:
+        if now_s < self._remind_s:
+            return
+        needs = self.layout.lacking() + [
+            f"a process for {worker_id} on {post.seat.node.address}, whose CPUs or GPUs may be in other use"
+            for worker_id, post in self.posts.items()
+            if post.seat.node and post.state == "starting" and not post.pid and post.silent_s > REMIND_EVERY_S
+        ]
+        if needs:
+            self._remind_s = now_s + REMIND_EVERY_S
+            self._say(f"waiting for {'; '.join(needs)}")
+
+    def _say(self, text: str, warning: bool = True) -> None:
+        self._effects.append(Notice(text, warning))

@@ -1,0 +1,112 @@
+from cluster.layout import Node, Wishes, plan_layout
+from cluster.messages import Hello, Leaving, Notice, Pulse, Ready, StartFailed
+from cluster.records import Timeline
+from cluster.router import Router
+from cluster.supervisor import End, Launch, Supervisor
+from engine.scheduling.request import Request
+
+NODES = [Node(f"n{index}", f"10.0.0.{index}", 8, 0, index == 0) for index in range(3)]
+READY = Ready(1, 1, "", 0, "limits", 8)
+A, B = "colocated-0", "colocated-1"
+
+
+class Rig:
+    def __init__(self, nodes=2, start=True):
+        self.router, self.now, self.said = Router(), 0.0, []
+        self.supervisor = Supervisor(self.router, worker_timeout_s=10, grace_s=25)
+        self.supervisor.follow(plan_layout(Wishes("colocated"), NODES[:nodes], True), 0)
+        for _, worker_id in self.wait(0.25):
+            self.tell(worker_id, Hello(1), *[READY] * start)
+
+    def tell(self, worker_id, *events):
+        for event in events:
+            self.supervisor.handle(worker_id, event, self.now)
+
+    def wait(self, seconds, beating=(), tick_s=0.25):
+        """Returns what was launched and ended meanwhile."""
+        for _ in range(round(seconds / tick_s)):
+            self.now += tick_s
+            self.supervisor.tick(self.now)
+            for worker_id in beating:
+                self.tell(worker_id, Pulse())
+        effects = self.supervisor.drain()
+        self.said += [each.text for each in effects if isinstance(each, Notice)]
+        orders = [each for each in effects if not isinstance(each, Notice)]
+        return [
+            (type(each), each.worker_id if isinstance(each, End) else each.seat.worker_id) for each in orders
+        ]
+
+    @property
+    def states(self):
+        return [post.state for post in self.supervisor.posts.values()]
+
+
+def test_a_dead_worker_is_fenced_and_replaced_at_once():
+    rig = Rig()
+    rig.supervisor.closed(A, rig.now)
+    assert [*rig.router.members] == [B]
+    assert rig.wait(0.25) == [(End, A), (Launch, A)]
+    rig.tell(A, Hello(2), READY)
+    assert rig.states == ["ready", "ready"] and rig.router.totals.restarts == {"colocated": 1}
+    rig.wait(0.25)
+    assert sum("limits" in text for text in rig.said) == 1
+
+
+def test_silence_is_fatal_after_the_timeout_and_not_before():
+    rig = Rig()
+    assert rig.wait(10, beating=[B]) == []
+    assert rig.wait(0.25, beating=[B]) == [(End, A), (Launch, A)]
+    assert "frozen or cut off" in rig.supervisor.posts[A].error
+
+
+def test_a_front_end_that_stood_still_does_not_blame_its_workers():
+    assert Rig().wait(600, tick_s=600) == []
+
+
+def test_loading_may_be_silent_for_longer_and_a_missing_process_is_only_reported():
+    rig = Rig(nodes=1, start=False)
+    assert rig.wait(120) == [] and rig.wait(2) == [(End, A), (Launch, A)]
+    assert rig.wait(1000) == [] and rig.said[-1].startswith(f"waiting for a process for {A} on 10.0.0.0")
+
+
+def test_a_worker_that_cannot_start_is_retried_with_back_off_and_reported():
+    rig, waits = Rig(), []
+    rig.supervisor.closed(A, rig.now)
+    rig.wait(0.25)
+    for _ in range(8):
+        rig.tell(A, Hello(2), StartFailed("no room"))
+        failed_s = rig.now
+        while (Launch, A) not in rig.wait(0.25, beating=[B]):
+            assert rig.states == ["dead", "ready"]
+        waits.append(rig.now - failed_s)
+    assert waits == [1, 2, 4, 8, 16, 32, 60, 60] and not rig.supervisor.hopeless
+    assert rig.said[-1] == f"{A} did not start, and is tried again in 60 s: no room"
+
+
+def test_the_first_start_is_given_up_only_when_every_worker_has_failed():
+    rig = Rig(start=False)
+    rig.tell(A, StartFailed("no room"))
+    for _ in range(3):
+        assert not rig.supervisor.hopeless
+        rig.supervisor.closed(B, rig.now)
+        rig.wait(2)
+    assert rig.supervisor.hopeless == "no room"
+
+
+def test_a_leaving_worker_is_ended_when_empty_and_the_last_one_after_its_grace():
+    rig = Rig()
+    rig.router.submit(Request((1,), 5), Timeline(0))
+    rig.tell(A, Leaving())
+    assert rig.wait(0.25) == [(End, A), (Launch, A)]
+    rig.tell(B, Leaving())
+    assert rig.wait(24.75, beating=[B]) == [] and rig.states == ["starting", "draining"]
+    assert rig.wait(0.25) == [(End, B), (Launch, B)] and rig.router.unplaced == 1
+
+
+def test_workers_come_and_go_with_their_nodes():
+    rig = Rig()
+    rig.supervisor.follow(rig.supervisor.layout.on(NODES[::2]), rig.now)
+    assert rig.wait(0.25) == [(End, B), (Launch, B)] and rig.supervisor.posts[B].seat.node == NODES[2]
+    rig.supervisor.follow(rig.supervisor.layout.on([]), rig.now)
+    assert rig.wait(1) == [(End, A), (End, B)] and rig.states == []
+    assert rig.said[-1] == "waiting for a free node with a CPU for 1 colocated worker(s)"

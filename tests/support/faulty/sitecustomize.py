@@ -1,0 +1,32 @@
+"""On PYTHONPATH, this slows a local worker's steps, and lets two tokens in a prompt break it."""
+
+import os
+import sys
+import time
+
+CRASH, HANG = 257, 258
+
+if "cluster.worker_process" in sys.orig_argv:
+    from importlib import abc, util
+
+    class AfterImport(abc.MetaPathFinder):
+        def find_spec(self, name, path, target=None):
+            if name == "cluster.worker":
+                sys.meta_path.remove(self)
+                from engine.runner import Runner
+
+                launch = Runner.launch
+
+                def faulty(runner, plan, *arguments):
+                    if arguments:  # The step loop's calls, and not those that measure the model.
+                        first = [chunk.token_ids[:2] for chunk in plan if chunk.position == 0]
+                        if [CRASH, CRASH] in first:
+                            os._exit(1)
+                        time.sleep(1e6 if [HANG, HANG] in first else float(os.environ.get("STEP_S", 0.01)))
+                    return launch(runner, plan, *arguments)
+
+                Runner.launch = faulty
+                return util.find_spec(name)
+            return None
+
+    sys.meta_path.insert(0, AfterImport())

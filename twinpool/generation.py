@@ -1,0 +1,144 @@
+"""Checks a request against the model, and turns it into what the cluster runs."""
+
+import hashlib
+import secrets
+import struct
+from dataclasses import dataclass, replace
+
+from engine.scheduling.request import Request, SamplingParams, Steering
+from twinpool.errors import RequestError, too_long
+from twinpool.options import Options
+
+MAX_PROMPT_TOKENS_IN_ALL = 1 << 22  # Over a request's choices, each of which is sent its prompt.
+_SMALLEST_PENALTY = 1e-30  # A smaller one is 0 in float32, so it acts as this.
+
+
+@dataclass(frozen=True)
+class Ask:
+    """What a front end has made of its own format."""
+
+    prompts: list[list[int]]
+    options: Options
+    param: str  # The field that an error about a prompt names.
+    logprobs: int | None = None
+    default_max_tokens: int | None = None  # Without it, what the context leaves.
+    grammar: str = ""
+    grammar_param: str = "structured_outputs"
+
+
+@dataclass(frozen=True)
+class Generation:
+    """A request that has passed every check. Only `Rules.check` makes one."""
+
+    requests: list[Request]  # One for each choice: all of the first prompt's, then the next one's.
+    options: Options
+
+    @property
+    def n(self) -> int:
+        return self.options.n or 1
+
+
+@dataclass(frozen=True)
+class Rules:
+    vocab_size: int
+    max_model_len: int
+    max_input_tokens: int
+    eos_token_ids: tuple[int, ...]
+    sampling_defaults: dict[str, float]
+
+    def check(self, ask: Ask, tenant: bytes) -> Generation:
+        unset = {
+            name: value
+            for name, value in self.sampling_defaults.items()
+            if getattr(ask.options, name) is None
+        }
+        options = ask.options.model_copy(update=unset) if unset else ask.options
+        n = options.n or 1
+        if (tokens := n * sum(map(len, ask.prompts))) > MAX_PROMPT_TOKENS_IN_ALL:
+            message = f"The choices have {tokens} prompt tokens; the limit is {MAX_PROMPT_TOKENS_IN_ALL}."
+            raise too_long(message, ask.param)
+        self.check_token_ids(options.stop_token_ids or [], "stop_token_ids")
+        stop_token_ids = (
+            *(() if options.ignore_eos else self.eos_token_ids),
+            *(options.stop_token_ids or ()),
+        )
+        sampling = SamplingParams(
+            temperature=1.0 if options.temperature is None else options.temperature,
+            top_k=max(0, options.top_k or 0),
+            top_p=1.0 if options.top_p is None else options.top_p,
+            logprobs=ask.logprobs,
+            min_p=options.min_p or 0.0,
+            steering=self._steering(options, ask.grammar),
+        )
+        salt = tenant + (options.cache_salt or "").encode(errors="backslashreplace")
+        requests = []
+        for prompt in ask.prompts:
+            request = Request(
+                tuple(prompt),
+                self._max_tokens(prompt, ask),
+                stop_token_ids=stop_token_ids,
+                priority=options.priority or 0,
+                cache_salt=salt,
+                prompt_logprobs=options.prompt_logprobs,
+            )
+            requests += [
+                replace(request, sampling=replace(sampling, seed=_seed(options.seed, index)))
+                for index in range(n)
+            ]
+        return Generation(requests, options)
+
+    def check_token_ids(self, token_ids: list[int], param: str) -> None:
+        for token_id in (min(token_ids), max(token_ids)) if token_ids else ():
+            if not 0 <= token_id < self.vocab_size:
+                message = f"{param} holds token id {token_id}; ids run from 0 to {self.vocab_size - 1}."
+                raise RequestError(message[-200:], param)
+
+    def _max_tokens(self, prompt: list[int], ask: Ask) -> int:
+        if not prompt:
+            raise RequestError("The prompt is empty.", ask.param)
+        if len(prompt) > self.max_input_tokens:
+            raise too_long(
+                f"The prompt has {len(prompt)} tokens, and the limit is {self.max_input_tokens}.", ask.param
+            )
+        self.check_token_ids(prompt, ask.param)
+        room, least = self.max_model_len - len(prompt), ask.options.min_tokens or 0
+        max_tokens = ask.options.max_tokens or min(room, max(least, ask.default_max_tokens or room))
+        if max_tokens > room:
+            raise too_long(
+                f"The prompt's {len(prompt)} tokens and max_tokens {max_tokens} make "
+                f"{len(prompt) + max_tokens}, and the maximum context length is {self.max_model_len}.",
+                "max_tokens",
+            )
+        if least > max_tokens:
+            raise RequestError(
+                f"min_tokens is {least}, but the answer may have only {max_tokens}.", "min_tokens"
+            )
+        return max_tokens
+
+    def _steering(self, options: Options, grammar: str) -> Steering | None:
+        for name in ("ignore_eos", "min_tokens") if grammar else ():
+            if getattr(options, name):
+                raise RequestError(f"{name} cannot be honoured, since the grammar decides the end.", name)
+        try:
+            biases = {int(token_id): bias for token_id, bias in (options.logit_bias or {}).items()}
+        except ValueError:
+            raise RequestError("The keys of logit_bias should be token ids.", "logit_bias") from None
+        self.check_token_ids(list(biases), "logit_bias")
+        steering = Steering(
+            options.presence_penalty or 0.0,
+            options.frequency_penalty or 0.0,
+            max(options.repetition_penalty or 1.0, _SMALLEST_PENALTY),
+            tuple(biases),
+            tuple(biases.values()),
+            options.min_tokens or 0,
+            grammar,
+        )
+        return None if steering == Steering() else steering
+
+
+def _seed(asked: int | None, index: int) -> int:
+    """The first choice has the seed itself, so it does not depend on `n`."""
+    if asked is None:
+        return secrets.randbits(63)
+    digest = hashlib.blake2b(struct.pack("<qq", asked, index), digest_size=8, person=b"choice").digest()
+    return int.from_bytes(digest, signed=True) if index else asked

@@ -1,0 +1,216 @@
+"""Serves twinpool.proto, with standard health checking and reflection."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from engine.errors import SetupError
+from engine.scheduling.request import Sample
+from twinpool.calls import Call, request_id
+from twinpool.choices import Delta
+from twinpool.errors import RequestError
+from twinpool.generation import Ask, Generation
+from twinpool.openai_api.answers import conversation
+from twinpool.openai_api.bodies import Chatting
+from twinpool.options import MAX_BODY_BYTES, MAX_BODY_VALUES, Options, TopLogprobs
+from twinpool.rpc import twinpool_pb2 as proto
+from twinpool.rpc.twinpool_pb2_grpc import add_TwinpoolServicer_to_server
+from twinpool.service import Service
+from twinpool.text.lark import write_grammar
+
+SERVICE_NAME = proto.DESCRIPTOR.services_by_name["Twinpool"].full_name
+
+_HEALTH_EVERY_S = 0.1
+_CODES = {
+    400: grpc.StatusCode.INVALID_ARGUMENT,
+    401: grpc.StatusCode.UNAUTHENTICATED,
+    404: grpc.StatusCode.NOT_FOUND,
+    413: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    429: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    503: grpc.StatusCode.UNAVAILABLE,
+    504: grpc.StatusCode.DEADLINE_EXCEEDED,
+}
+_REASONS = {
+    None: proto.FINISH_REASON_UNSPECIFIED,
+    "stop": proto.FINISH_REASON_STOP,
+    "length": proto.FINISH_REASON_LENGTH,
+}
+
+
+@asynccontextmanager
+async def serving(service: Service, host: str, port: int, client_timeout_s: float) -> AsyncIterator[int]:
+    """Gives the port that it listens on."""
+    options = [("grpc.max_receive_message_length", MAX_BODY_BYTES), ("grpc.so_reuseport", 0)]
+    server, checks = (
+        grpc.aio.server(interceptors=[_ReflectionNeedsKey(service)], options=options),
+        health.aio.HealthServicer(),
+    )
+    add_TwinpoolServicer_to_server(_Servicer(service, client_timeout_s), server)
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    reflection.enable_server_reflection([SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    try:
+        port = server.add_insecure_port(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
+    except RuntimeError:
+        raise SetupError(f"cannot listen on {host}:{port}; choose another --grpc-port") from None
+
+    async def report_health() -> None:
+        reported, statuses = None, health_pb2.HealthCheckResponse
+        while True:
+            if (now := service.cluster.serving) != reported:
+                for name in ("", SERVICE_NAME):
+                    await checks.set(name, statuses.SERVING if now else statuses.NOT_SERVING)
+                reported = now
+            await asyncio.sleep(_HEALTH_EVERY_S)
+
+    reporter = asyncio.create_task(report_health())
+    await server.start()
+    try:
+        yield port
+    finally:
+        reporter.cancel()
+        await server.stop(grace=0.5)
+
+
+class _ReflectionNeedsKey(grpc.aio.ServerInterceptor):
+    def __init__(self, service: Service) -> None:
+        self._keys = service.keys
+
+    async def intercept_service(
+        self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
+    ) -> Any:
+        try:
+            if handler_call_details.method.startswith("/grpc.reflection."):
+                self._keys.tenant(dict(handler_call_details.invocation_metadata).get("authorization"))
+        except RequestError as error:
+            message = str(error)
+
+            async def refuse(requests: Any, context: Any) -> None:
+                await context.abort(grpc.StatusCode.UNAUTHENTICATED, message)
+
+            return grpc.stream_stream_rpc_method_handler(refuse)
+        return await continuation(handler_call_details)
+
+
+class _Options(Options):
+    logprobs: TopLogprobs | None = None
+
+
+class _Servicer:
+    def __init__(self, service: Service, client_timeout_s: float) -> None:
+        self._service, self._client_timeout_s = service, client_timeout_s
+
+    async def Generate(self, request: proto.GenerateRequest, context: Any) -> proto.GenerateResponse:
+        by_choice = defaultdict(list)
+        async with self._call("Generate", request, context) as (call, batches):
+            async for deltas in batches:
+                for delta in deltas:
+                    by_choice[delta.index].append(delta)
+        return proto.GenerateResponse(
+            choices=[_choice(by_choice[index]) for index in sorted(by_choice)], usage=_usage(call)
+        )
+
+    async def GenerateStream(self, request: proto.GenerateRequest, context: Any) -> None:
+        unfinished = request.n or 1
+        async with self._call("GenerateStream", request, context) as (call, batches):
+            async for deltas in batches:
+                for delta in deltas:
+                    unfinished -= delta.finish_reason is not None
+                    response = proto.GenerateResponse(
+                        choices=[_choice([delta])], usage=None if unfinished else _usage(call)
+                    )
+                    try:
+                        await asyncio.wait_for(context.write(response), self._client_timeout_s)
+                    except (TimeoutError, asyncio.InvalidStateError, grpc.aio.InternalError):
+                        raise ConnectionError("the client does not read") from None
+
+    @asynccontextmanager
+    async def _call(
+        self, method: str, request: proto.GenerateRequest, context: Any
+    ) -> AsyncIterator[tuple[Call, AsyncGenerator[list[Delta], None]]]:
+        service, metadata = self._service, dict(context.invocation_metadata())
+        call = Call(f"/{SERVICE_NAME}/{method}", request_id(metadata.get("x-request-id")))
+        context.set_trailing_metadata([("x-request-id", call.id)])
+        try:
+            service.authenticate(call, metadata.get("authorization"))
+            with service.admit(call, request.ByteSize()):
+                async with aclosing(service.generate(call, await self._prepare(call, request))) as batches:
+                    yield call, batches
+        except RequestError as error:
+            await context.abort(_CODES.get(error.status, grpc.StatusCode.INTERNAL), str(error))
+        except ConnectionError:
+            raise asyncio.CancelledError from None
+
+    async def _prepare(self, call: Call, request: proto.GenerateRequest) -> Generation:
+        service, chat = self._service, self._service.model.chat
+        service.require_model(request.model)
+        if sum(map(bool, (request.prompt, request.token_ids, request.messages))) != 1:
+            raise RequestError("Give exactly one of prompt, token_ids and messages.")
+        lists = (
+            request.token_ids,
+            request.messages,
+            request.logit_bias,
+            request.stop,
+            request.stop_token_ids,
+        )
+        if sum(map(len, (*lists, request.structured_outputs.choice))) > MAX_BODY_VALUES:
+            raise RequestError(f"The request has over {MAX_BODY_VALUES} values.", status=413)
+        fields = _fields(request)
+        options, text = _Options.parse(fields), ""
+        if request.messages:
+            text = await service.render_chat(conversation(Chatting.parse(fields), chat))
+            prompt, param = await service.encode(text, "messages", add_special_tokens=False), "messages"
+        elif request.prompt:
+            prompt, param = await service.encode(request.prompt, "prompt"), "prompt"
+        else:
+            prompt, param = fields["token_ids"], "token_ids"
+        thinking = chat.thinking_after(text) if text else "no"
+        grammar = write_grammar(options.structured_outputs, None, thinking, chat.marker_id)
+        return await service.prepare(call, Ask([prompt], options, param, options.logprobs, grammar=grammar))
+
+
+def _fields(message: Message) -> dict[str, Any]:
+    """Those that are set. Protobuf's own JSON would make a 64-bit seed a string."""
+    fields: dict[str, Any] = {}
+    for field, value in message.ListFields():
+        if field.message_type and field.message_type.GetOptions().map_entry:
+            value = {str(key): item for key, item in value.items()}
+        elif field.message_type:
+            value = list(map(_fields, value)) if field.is_repeated else _fields(value)
+        elif field.is_repeated:
+            value = list(value)
+        fields[field.name] = value
+    return fields
+
+
+def _choice(deltas: list[Delta]) -> proto.Choice:
+    return proto.Choice(
+        index=deltas[0].index,
+        text="".join(delta.text for delta in deltas),
+        tokens=[_token(delta.sample) for delta in deltas],
+        finish_reason=_REASONS[deltas[-1].finish_reason],
+        prompt_tokens=map(_token, deltas[0].prompt),
+    )
+
+
+def _token(sample: Sample) -> proto.Token:
+    return proto.Token(
+        id=sample.token_id,
+        logprob=sample.logprob,
+        top_ids=sample.top_token_ids,
+        top_logprobs=sample.top_logprobs,
+    )
+
+
+def _usage(call: Call) -> proto.Usage:
+    return proto.Usage(
+        prompt_tokens=call.prompt_tokens,
+        cached_tokens=call.cached_tokens,
+        completion_tokens=call.completion_tokens,
+    )
