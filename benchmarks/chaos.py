@@ -109,7 +109,8 @@ def main() -> None:
     print(f"in {time.monotonic() - started_s:.0f} s: {dict(faults)}; restarts {restarts}")
     print(f"requests {dict(outcomes)}; resumes {cluster['resumes']}; transfers {cluster['kv_transfers']}")
     print(
-        f"front end {memory[-1]:.0f} MiB, {growth:+.1f} over the last three quarters; workers {workers_mib} MiB"
+        f"front end {memory[-1]:.0f} MiB, {growth:+.1f} over the last three quarters"
+        f"; workers {workers_mib} MiB"
     )
     sound = set(outcomes) == {"equal", "left"} and cluster["resumes"] and not cluster["unplaced_requests"]
     raise SystemExit(not (sound and sum(restarts) == arguments.faults and growth < MOST_GROWTH_MIB))

@@ -53,6 +53,7 @@ class Cluster:
         self._streams: dict[int, tuple[Stream, int]] = {}  # By handle.
         self._late_by_s = _LATE_BY_TIMEOUTS * patience.worker_timeout_s
         self._launcher_thread = ThreadPoolExecutor(1, "launcher")
+        self.broken: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # For good, and why.
         self._tasks: set[asyncio.Task[None]] = set()
         here = next(node for node in launcher.nodes() if node.is_here)
         self._gateway = Gateway(self._address(here), self._on_events, self._on_closed)
@@ -78,7 +79,7 @@ class Cluster:
         while not (
             (up := self.supervisor.first_round_is_over and self.router.members) and self.router.links.all_up
         ):
-            if reason := self.supervisor.hopeless:
+            if reason := self.broken.result() if self.broken.done() else self.supervisor.hopeless:
                 raise SetupError(reason)
             if not up:
                 deadline = time.monotonic() + _LINKS_TIMEOUT_S
@@ -202,6 +203,7 @@ class Cluster:
 
     async def _poll_forever(self) -> None:
         """For what only the launcher knows: the nodes, and a process that ended before it called."""
+        failing = False
         while True:
             await asyncio.sleep(_POLL_S)
             try:
@@ -212,8 +214,17 @@ class Cluster:
                 for worker_id, post in list(self.supervisor.posts.items()):
                     if post.state == "starting" and not post.pid:
                         await self._expect_no_reason(post, self._launcher.exit_reason, worker_id)
-            except Exception as error:  # Streams do not need Ray, so they outlive its troubles.
-                log.warning("cannot ask the launcher about workers: %s", first_line(error))
+            except Exception as error:  # Streams do not need Ray, so they go on while any worker does.
+                if not self.router.members:
+                    self.broken.set_result(
+                        f"no worker is left, and none can be launched: {first_line(error)}"
+                    )
+                    return
+                if not failing:
+                    log.warning("cannot ask Ray about the nodes: %s", first_line(error))
+                failing = True
+            else:
+                failing = False
 
     # Outputs
 

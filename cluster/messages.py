@@ -60,7 +60,7 @@ class Pulse:
 
 @dataclass(frozen=True, slots=True)
 class Leaving:
-    """The worker got SIGTERM. It goes on working until it is ended."""
+    """The worker, or its node, was told to stop. It goes on working until it is ended."""
 
 
 @dataclass(frozen=True, slots=True)

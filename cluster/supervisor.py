@@ -90,11 +90,11 @@ class Supervisor:
                 post.refused = True
                 self.lost([worker_id], reason, now_s)
             case Leaving() if post.state == "ready":
-                self._say(f"{worker_id} got SIGTERM; its requests move to the other workers")
+                self._say(f"{worker_id} was told to stop; its requests move to the other workers")
                 post.state, post.due_s = "draining", now_s + self._grace_s
                 self._router.drain_worker(worker_id)
             case Leaving() if post.state == "starting":
-                self.lost([worker_id], f"{worker_id} got SIGTERM while starting", now_s)
+                self.lost([worker_id], f"{worker_id} was told to stop while starting", now_s)
 
     def closed(self, worker_id: str, now_s: float) -> None:
         starting = self.posts[worker_id].state == "starting"

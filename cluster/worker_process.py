@@ -4,6 +4,7 @@ The worker calls the router, and lives exactly as long as that one stream. Howev
 ends, even by SIGKILL while a model loads, no worker is left behind.
 """
 
+import fcntl
 import gc
 import os
 import signal
@@ -21,6 +22,7 @@ from pydantic import TypeAdapter
 from cluster import wire
 from cluster.messages import Command, Event, Events, Hello, Leaving, Pulse, StartFailed
 from cluster.worker_config import WorkerConfig
+from engine import collector
 from engine.errors import SetupError, first_line
 
 CONFIG_JSON = TypeAdapter(WorkerConfig)
@@ -63,14 +65,27 @@ class RouterStream:
         os._exit(0)
 
 
+def _leave_when_written(path: str, stream: RouterStream) -> None:
+    """How a node is drained: write to the file, then wait for an exclusive lock on it."""
+    with open(path, "ab") as file:
+        fcntl.flock(file, fcntl.LOCK_SH)
+        while not os.fstat(file.fileno()).st_size:
+            time.sleep(_PULSE_EVERY_S)
+        stream.send([Leaving()])
+        stream.reader.join()
+
+
 def run_worker(config: WorkerConfig) -> NoReturn:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # It warns of each failed reverse lookup.
     stream = RouterStream(config)
     signal.signal(signal.SIGTERM, lambda number, frame: stream.send([Leaving()]))
+    if path := os.environ.get("TWINPOOL_DRAIN_FILE"):
+        threading.Thread(target=_leave_when_written, args=(path, stream), name="drain", daemon=True).start()
     try:
-        from cluster.worker_setup import build_worker  # Importing torch takes seconds.
+        with collector.paused():
+            from cluster.worker_setup import build_worker  # Importing torch takes seconds.
 
-        worker, ready = build_worker(config, stream.send)
+            worker, ready = build_worker(config, stream.send)
     except Exception as error:
         if not isinstance(error, SetupError | MemoryError):
             traceback.print_exc()

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,19 @@ from twinpool.settings import ABOUT, LISTS, Settings, flag
 from twinpool.settings_reference import metavar, value_types, when_unset
 from twinpool.settings_sources import Given, load_settings
 
+_FOR_PORTS = ("host", "port", "grpc_port", "api_key", "client_timeout_s")
 
-def _setting_options() -> list[click.Parameter]:
+
+def _setting_options(without: Collection[str] = ()) -> list[click.Parameter]:
     """Each spelling is an option of its own, so that two which disagree can be named."""
-    options: list[click.Parameter] = []
+    options: list[click.Parameter] = [
+        click.Option(
+            ["--config"], type=Path, metavar="FILE", help="A YAML file whose keys are these flags. Flags win."
+        )
+    ]
     for name, about in ABOUT.items():
+        if name in without:
+            continue
         also = f" Also {', '.join(map(flag, about.also))}." if about.also else ""
         text = f"{about.text}{also}  [unset: {when_unset(name)}]"
         if value_types(name) == (bool,):
@@ -50,15 +59,23 @@ def twinpool() -> None:
 
 @twinpool.command(params=_setting_options())
 @click.argument("model_argument", metavar="[MODEL]", required=False)
-@click.option(
-    "--config", type=Path, metavar="FILE", help="A YAML file whose keys are these flags. Flags win."
-)
 def serve(model_argument: str | None, config: Path | None, **options: Any) -> None:
     """Serve MODEL, a hub name or a folder, behind an OpenAI-compatible API."""
     settings = _settings(model_argument, config, options)
     from twinpool.server import run  # Mistakes in the settings are reported before the slow imports.
 
     run(settings)
+
+
+@twinpool.command(params=_setting_options(without=_FOR_PORTS))
+@click.argument("source", metavar="IN.jsonl", type=Path)
+@click.argument("target", metavar="OUT.jsonl", type=Path)
+def batch(source: Path, target: Path, config: Path | None, **options: Any) -> None:
+    """Answer a file of requests in OpenAI's batch format. Run it again to go on after a kill."""
+    settings = _settings(None, config, options)
+    from twinpool.batch.run import run
+
+    run(source, target, settings)
 
 
 @twinpool.command()

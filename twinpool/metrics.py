@@ -6,6 +6,7 @@ from collections import Counter as Tally
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import accumulate
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -13,6 +14,7 @@ from prometheus_client.registry import Collector
 
 from cluster.cluster import Cluster
 from cluster.records import Member, Timeline
+from cluster.router import Cause
 from twinpool.calls import Call
 from twinpool.choices import Choice
 
@@ -142,7 +144,12 @@ class Metrics(Collector):
         yield counts(
             "worker_restarts", "Workers replaced.", "role", {role: totals.restarts[role] for role in roles}
         )
-        yield counts("resumes", "Requests that were placed again.", "cause", totals.resumes)
+        yield counts(
+            "resumes",
+            "Requests that were placed again.",
+            "cause",
+            {cause: totals.resumes[cause] for cause in get_args(Cause)},
+        )
         transfers = {"completed": totals.transfers_completed, "failed": totals.transfers_failed}
         yield counts("kv_transfers", "Hand-offs. One that failed cost a recompute.", "outcome", transfers)
         yield CounterMetricFamily("twinpool_kv_transfer_bytes", "KV that crossed.", totals.transfer_bytes)

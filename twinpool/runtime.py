@@ -11,6 +11,7 @@ from cluster.cluster import Cluster, Patience
 from cluster.launchers import Launcher
 from cluster.layout import Wishes
 from cluster.worker_config import Knobs, ModelSource
+from engine import collector
 from engine.models.files import fetch_weights
 from twinpool.service import Service, Terms
 from twinpool.settings import Settings
@@ -34,7 +35,7 @@ class Runtime:
     def shutdown_grace_s(self) -> float:
         if self.settings.shutdown_grace_s is not None:
             return self.settings.shutdown_grace_s
-        return _RAY_JOB_GRACE_S if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ else _GRACE_S
+        return _RAY_JOB_GRACE_S if in_ray_job() else _GRACE_S
 
     def service(self) -> Service:
         """Call it on the event loop that will run it. Its cluster has yet to be started."""
@@ -53,12 +54,17 @@ class Runtime:
         return Service(model, cluster, settings.part(Terms))
 
 
+def in_ray_job() -> bool:
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+
+
 @contextmanager
 def open_runtime(settings: Settings) -> Iterator[Runtime]:
     """Checks what is quick to check first, and downloads weights only for a model it can serve."""
-    from twinpool.model import describe_model  # It imports transformers, which takes seconds.
+    with collector.paused():
+        from twinpool.model import describe_model  # It imports transformers, which takes seconds.
 
-    model = describe_model(settings)
+        model = describe_model(settings)
     with closing(_launcher(settings)) as launcher:
         if settings.load_format != "dummy" and not launcher.nodes_may_change:
             fetch_weights(settings.model)  # Once, and with a progress bar.

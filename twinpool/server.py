@@ -54,20 +54,22 @@ def listen(settings: Settings) -> socket.socket:
 async def serve(runtime: Runtime, listener: socket.socket) -> None:
     """SIGTERM lets the calls under way finish. SIGINT, or a second SIGTERM, does not."""
     settings, service, loop = runtime.settings, runtime.service(), asyncio.get_running_loop()
-    terminated = asyncio.Event()
+    terminated: asyncio.Future[str] = loop.create_future()
 
     async def work(stack: AsyncExitStack) -> None:
         grpc_port = await _open_ports(stack, settings, service, listener)
         await service.cluster.start()
         gc.freeze()  # A full collection over the libraries' own objects would stall every stream.
         _announce(settings, service, listener, grpc_port)
-        await terminated.wait()
+        if reason := await next(asyncio.as_completed([terminated, service.cluster.broken])):
+            raise SetupError(reason)
         await _drain(service, runtime.shutdown_grace_s)
 
     def on_sigterm() -> None:
-        if terminated.is_set() or service.cluster.refusal:
+        if terminated.done() or service.cluster.refusal:
             task.cancel()
-        terminated.set()
+        else:
+            terminated.set_result("")
 
     async with AsyncExitStack() as stack:
         stack.push_async_callback(service.cluster.stop)

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 GRAMMAR_TIMEOUT_S = 2.0
 MAX_GRAMMAR_CHARS = 256 << 10
+_ANY_MODEL = ("tgi", "dummy")  # What TGI's documentation and the hub's client send for "whichever it is".
 _INLINE_CHARS = 2000  # Shorter text is tokenized faster than a thread wakes.
 _HUGE_CHARS = 100_000
 
@@ -93,7 +94,7 @@ class Service:
             self._account_for(call)
 
     def require_model(self, name: str | None) -> None:
-        if name and name not in self.model.names:
+        if name and name not in (*self.model.names, *_ANY_MODEL):
             message = f"The model {name[:200]!r} is not served here; {self.model.names[0]!r} is."
             raise RequestError(message, "model", "model_not_found", status=404)
 

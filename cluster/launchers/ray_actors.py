@@ -54,6 +54,9 @@ class RayLauncher:
 
     def nodes(self) -> list[Node]:
         here = self._ray.get_runtime_context().get_node_id()
+        alive = [node for node in self._ray.nodes() if node["Alive"]]
+        if not any(node["NodeID"] == here for node in alive):
+            raise SetupError("the front end's own node has left the Ray cluster")
         return [
             Node(
                 node["NodeID"],
@@ -63,8 +66,7 @@ class RayLauncher:
                 node["NodeID"] == here,
                 node["Labels"].get(ROLE_LABEL, "").lower(),
             )
-            for node in self._ray.nodes()
-            if node["Alive"]
+            for node in alive
         ]
 
     def launch(self, config: WorkerConfig, node: Node) -> None:

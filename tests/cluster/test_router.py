@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from cluster.messages import Cancel, Ready, Reserve, Submit
+from cluster.messages import Cancel, Ready, Reserve, Submit, Vacate
 from cluster.quarantine import TRIAL_TOKENS
 from cluster.records import Member, Timeline
 from cluster.router import Deliver, Fail, Router, Send

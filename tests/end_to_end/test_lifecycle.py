@@ -128,7 +128,15 @@ class RayCluster:
             node.wait()
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
+def working_dir(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("job")
+    for package in PACKAGES:
+        shutil.copytree(ROOT / package, folder / package, ignore=shutil.ignore_patterns("__pycache__"))
+    return folder
+
+
+@pytest.fixture(scope="module")
 def ray_cluster():
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # Short, for the sake of Ray's socket paths.
         cluster = RayCluster(folder)
@@ -137,16 +145,51 @@ def ray_cluster():
 
 
 @pytest.mark.ray
-def test_as_a_ray_job_auto_follows_the_nodes_and_stopping_leaves_nothing(
-    ray_cluster, tiny_folder, tiny_oracle, tmp_path
+@pytest.mark.xdist_group("ray jobs")
+def test_a_batch_job_that_is_killed_half_way_finishes_on_the_second_run(
+    ray_cluster, tiny_folder, tiny_oracle, working_dir, tmp_path
 ):
-    for package in PACKAGES:
-        shutil.copytree(ROOT / package, tmp_path / package, ignore=shutil.ignore_patterns("__pycache__"))
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    body = {"max_tokens": 60, "temperature": 0, "ignore_eos": True, "logprobs": 0, "return_token_ids": True}
+    lines = [
+        {"custom_id": str(n), "url": "/v1/completions", "body": body | {"prompt": [n, 7]}} for n in range(200)
+    ]
+    source.write_text("\n".join([*map(json.dumps, lines[:50]), "{oops", *map(json.dumps, lines[50:])]))
+    batch = ["python", "-m", "twinpool", "batch", source, target, "--model", tiny_folder, "--max-num-seqs", 2]
+    ray_cluster.job("submit", "--no-wait", "--working-dir", ".", "--", *batch, cwd=working_dir)
+    wait_until(lambda: target.exists() and target.read_bytes().count(b"\n") >= 100, 150)
+    for process in marked_processes(ray_cluster.mark):
+        if process.cmdline()[1:4] == ["-m", "twinpool", "batch"]:
+            process.kill()
+    wait_until(lambda: ray_cluster.actors_alive() == 0)
+    assert 100 <= (first_run := target.read_bytes().count(b"\n")) < 201
+    log = ray_cluster.job("submit", "--working-dir", ".", "--", *batch, cwd=working_dir)
+    assert f"has 201 results, {201 - first_run} of them from this run; 1 are errors" in log
+    results = [json.loads(line) for line in target.read_text().splitlines()]
+    answers = {each["custom_id"]: each["response"]["body"] for each in results}
+    assert len(results) == len(answers) == 201 and "Line 51" in answers[None]["error"]["message"]
+    for n in range(200):
+        (choice,) = answers[str(n)]["choices"]
+        tiny_oracle.check_greedy([n, 7], choice["token_ids"], choice["logprobs"]["token_logprobs"])
+
+
+@pytest.mark.ray
+@pytest.mark.xdist_group("ray jobs")
+def test_as_a_ray_job_auto_follows_the_nodes_and_stopping_leaves_nothing(
+    ray_cluster, tiny_folder, tiny_oracle, working_dir
+):
     api = Api(free_port())
     for mode, roles in [("colocated", ["colocated"]), ("disaggregated", ["prefill", "decode"])]:
         serve = ["python", "-m", "twinpool", "serve", tiny_folder, "--port", api.port]
         ray_cluster.job(
-            "submit", "--no-wait", f"--submission-id={mode}", "--working-dir", ".", "--", *serve, cwd=tmp_path
+            "submit",
+            "--no-wait",
+            f"--submission-id={mode}",
+            "--working-dir",
+            ".",
+            "--",
+            *serve,
+            cwd=working_dir,
         )
         try:
             wait_until(lambda: api.health() == 200, 150)

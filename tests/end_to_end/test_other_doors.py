@@ -1,9 +1,11 @@
 """Keys, logs, metrics, TGI's routes and gRPC."""
 
 import json
+import re
 import socket
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import grpc
@@ -189,3 +191,19 @@ def test_the_generated_grpc_code_is_current(tmp_path):
     assert len(written) == 3
     for file in written:
         assert file.read_text() == (ROOT / file.relative_to(tmp_path)).read_text(), "run `make proto`"
+
+
+def test_the_dashboard_asks_only_for_series_and_labels_that_exist(server):
+    server.complete("x", 2)
+    labels = defaultdict(lambda: {"job", "instance"})
+    for series in server.metrics():
+        labels[series.split("{")[0]].update(re.findall(r'(\w+)="', series))
+    for panel in json.loads((ROOT / "helm/dashboards/twinpool.json").read_text())["panels"]:
+        for target in panel["targets"]:
+            sums = re.findall(r"sum(?: by \((.*?)\))? \((?:rate\()?([\w:]+)\{", target["expr"])
+            assert len(sums) == target["expr"].count("{") > 0
+            for grouped, name in sums:
+                assert name in labels and set(re.findall(r"\w+", grouped)) <= labels[name], target["expr"]
+            assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) <= set(
+                re.findall(r"\w+", sums[0][0])
+            )

@@ -71,6 +71,10 @@ class Oracle:
         assert (torch.tensor(logprobs) - best.values).abs().max() < tolerance
 
     @torch.no_grad()
+    def next_logits(self, token_ids):
+        return self._model(torch.tensor([token_ids])).logits[0, -1]
+
+    @torch.no_grad()
     def logprobs(self, token_ids):
         """Of each token but the first."""
         ids = torch.tensor(token_ids)

@@ -2,14 +2,16 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from engine.grammars import Grammars
 from twinpool.errors import RequestError
 from twinpool.text.dummy import DummyTokenizer
 from twinpool.text.reasoning import THINK_END, THINK_START
-from twinpool.text.tokenizer import Tokenizer
 from twinpool.text.tool_calls import CALL_END, CALL_START, ToolFormat
+
+if TYPE_CHECKING:
+    from twinpool.text.tokenizer import Tokenizer
 
 Message = dict[str, Any]
 
@@ -40,7 +42,7 @@ class Conversation:
 class Chat:
     def __init__(
         self,
-        tokenizer: Tokenizer | DummyTokenizer,
+        tokenizer: "Tokenizer | DummyTokenizer",
         grammars: Grammars,
         tool_call_parser: Literal["auto", "hermes", "llama3_json"] = "auto",
         reasoning_parser: Literal["auto", "think", "none"] = "auto",

@@ -1,13 +1,13 @@
-"""On PYTHONPATH, this slows a local worker's steps, and lets two tokens in a prompt break it."""
+"""On PYTHONPATH, this slows a worker's steps, and lets two tokens in a prompt break it."""
 
 import os
 import sys
 import time
+from importlib import abc, util
 
 CRASH, HANG = 257, 258
 
-if "cluster.worker_process" in sys.orig_argv:
-    from importlib import abc, util
+if __name__ == "sitecustomize":
 
     class AfterImport(abc.MetaPathFinder):
         def find_spec(self, name, path, target=None):

@@ -1,0 +1,164 @@
+"""What the chart renders."""
+
+import json
+import re
+import tomllib
+
+import pytest
+import yaml
+
+from tests.support.chart import CHART, EXAMPLES, ROOT, helm, needs_programs, pod_templates, render
+from twinpool import __version__
+from twinpool.settings_sources import load_settings
+
+pytestmark = needs_programs("helm")
+
+NAME, CLUSTER = "demo-twinpool", {"topology": "cluster"}
+
+
+def settings_of(manifests, tmp_path):
+    (tmp_path / "c.yaml").write_text(manifests["ConfigMap", NAME]["data"]["twinpool.yaml"])
+    return load_settings([], tmp_path / "c.yaml")
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+def test_each_example_lints_and_its_pods_are_fit_for_production(example, tmp_path):
+    helm("lint", "--strict", CHART, "--values", example)
+    manifests = render({}, "--values", example)
+    assert settings_of(manifests, tmp_path).model
+    pods = pod_templates(manifests)
+    del pods["test"]
+    for component, pod in pods.items():
+        (container,), volumes = (
+            pod["spec"]["containers"],
+            {each["name"]: each for each in pod["spec"]["volumes"]},
+        )
+        (shared,) = [each["name"] for each in container["volumeMounts"] if each["mountPath"] == "/dev/shm"]
+        assert (
+            volumes[shared]["emptyDir"]["medium"] == "Memory"
+            and pod["spec"]["securityContext"]["runAsNonRoot"]
+        )
+        assert container["resources"]["requests"] == container["resources"]["limits"]
+        asked = [
+            container[f"{kind}Probe"]["httpGet"]["path"] for kind in ("startup", "readiness", "liveness")
+        ]
+        assert asked == (
+            ["/health", "/health", "/metrics"] if component == "front-end" else ["/api/healthz"] * 3
+        )
+    front = pods["front-end"]["spec"]
+    probe, command = front["containers"][0]["startupProbe"], front["containers"][0]["command"][-1]
+    assert probe["periodSeconds"] * probe["failureThreshold"] == 3600
+    assert front["terminationGracePeriodSeconds"] > 5 + int(
+        re.search(r"--shutdown-grace-s (\d+)", command)[1]
+    )
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"replicas": 2}, "replicas"),
+        ({"workerGroups": {"decode": {"gpu": 1}}}, "gpu"),
+        ({"workerGroups": {"big": {"role": "decode"}}}, "replicas"),
+        ({"frontEnd": {"memory": "8GB"}}, "memory"),
+        ({"nccl": {"DEBUG": "1"}}, "DEBUG"),
+        ({"settings": {"API_KEY": "x"}}, "use secrets.apiKey"),
+        ({"settings": {"port": 80}}, "use service.port"),
+        ({"secrets": {"apiKey": {"value": "a", "existingSecret": "b"}}}, "not both"),
+        ({"ingress": {"enabled": True}}, "needs ingress.host"),
+        ({"modelCache": {"existingClaim": "a", "hostPath": "/b"}}, "only one of"),
+        (CLUSTER | {"modelCache": {"claim": {"create": True}}}, "ReadWriteMany"),
+    ],
+)
+def test_a_mistake_is_named(values, cause):
+    assert cause in helm("template", CHART, values=values, check=False)
+
+
+def test_settings_pass_through_as_they_are(tmp_path):
+    odd = 'a: "b" #c $(HOME) {{ .Release }}\nd'
+    given = {
+        "model": odd,
+        "max_batch_total_tokens": 10_000_000,
+        "served-model-name": ["x", "y"],
+        "log-requests": False,
+    }
+    settings = settings_of(render({"settings": given, "frontEnd": {"gpus": 4}}), tmp_path)
+    assert (settings.model, settings.max_batch_total_tokens, settings.served_model_name) == (
+        odd,
+        10**7,
+        ("x", "y"),
+    )
+    assert (settings.workers, settings.launcher, settings.log_requests) == (4, "local", False)
+
+
+def test_a_setting_restarts_only_the_front_end_and_a_replica_count_restarts_nothing():
+    def changed(**values):
+        before, after = pod_templates(render(CLUSTER)), pod_templates(render(CLUSTER | values))
+        return {component for component in before if before[component] != after[component]}
+
+    assert (
+        changed(settings={"itl-slo-ms": 30})
+        == changed(secrets={"apiKey": {"value": "k"}}) - {"test"}
+        == {"front-end"}
+    )
+    assert changed(workerGroups={"decode": {"replicas": 5}}) == set()
+    assert len(changed(image={"tag": "next"})) == 5
+
+
+def test_gpus_selectors_budgets_and_nccl_reach_the_workers():
+    manifests = render({"nccl": {"NCCL_BUFFSIZE": 8388608}}, "--values", CHART / "values-cluster.yaml")
+    pod = pod_templates(manifests)["workers-decode"]
+    (container,) = pod["spec"]["containers"]
+    assert container["resources"]["limits"]["nvidia.com/gpu"] == "1" and pod["spec"]["nodeSelector"]
+    assert "--num-gpus=1" in container["command"][-1] and "twinpool/role=decode" in container["command"][-1]
+    environment = {each["name"]: each.get("value") for each in container["env"]}
+    assert environment["NCCL_BUFFSIZE"] == "8388608" and "TWINPOOL_API_KEY" not in environment
+    budget = manifests["PodDisruptionBudget", f"{NAME}-workers-decode"]["spec"]
+    assert (
+        budget["minAvailable"] == 3
+        and budget["selector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
+    )
+
+
+def selected(selector, manifests):
+    return [
+        name
+        for name, pod in pod_templates(manifests).items()
+        if selector.items() <= pod["metadata"]["labels"].items()
+    ]
+
+
+def test_only_the_api_is_exposed():
+    manifests = render(CLUSTER)
+    inside, api = (manifests["NetworkPolicy", f"{NAME}-{part}"]["spec"] for part in ("inside", "api"))
+    assert len(selected(inside["podSelector"]["matchLabels"], manifests)) == 5
+    assert inside["ingress"] == [{"from": [{"podSelector": inside["podSelector"]}]}]
+    assert selected(api["podSelector"]["matchLabels"], manifests) == ["front-end"]
+    assert api["ingress"] == [{"ports": [{"port": 8000}]}]
+
+
+def test_two_releases_stand_behind_one_service():
+    blue = render(CLUSTER | {"sharedService": {"name": "llm", "create": True}}, release="blue")
+    green = render(CLUSTER | {"sharedService": {"name": "llm"}}, release="green")
+    assert not blue.keys() & green.keys()
+    assert [selected(blue["Service", "llm"]["spec"]["selector"], each) for each in (blue, green)] == [
+        ["front-end"]
+    ] * 2
+    assert selected(blue["Service", "blue-twinpool"]["spec"]["selector"], green) == []
+
+
+def test_long_release_names_stay_apart_and_within_limits():
+    first, second = (render(CLUSTER, release="1." + "x" * 50 + end) for end in "ab")
+    assert not first.keys() & second.keys()
+    assert all(re.fullmatch("[a-z][a-z0-9-]{0,52}", name) for _, name in first)
+
+
+def test_the_chart_the_image_and_the_package_agree():
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == __version__
+    packages = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"][
+        "wheel"
+    ]["packages"]
+    assert {f"!{each}" for each in packages} <= set((ROOT / ".dockerignore").read_text().split())
+    user = pod_templates(render())["front-end"]["spec"]["securityContext"]["runAsUser"]
+    assert f"USER {user}\n" in (ROOT / "Dockerfile").read_text()
+    dashboard = render({"grafanaDashboard": {"enabled": True}})["ConfigMap", f"{NAME}-dashboard"]["data"]
+    assert json.loads(dashboard["twinpool.json"])["panels"]

@@ -1,0 +1,118 @@
+"""The chart's pods as processes on separate hosts, with this file as the kubelet and the operator."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+
+from engine.cache_home import cache_home
+from tests.support.chart import ROOT, Pod, needs, needs_programs, render
+from tests.support.namespaces import can_make_namespaces, private_network
+from tests.support.server import Api, wait_until
+
+pytestmark = [needs_programs("helm"), needs(can_make_namespaces(), "root, for network namespaces")]
+
+HEAD, FRONT_END, PREFILL, DECODE, TESTER = range(10, 15)
+BLOCK_BYTES = 16 * 2 * 2 * 2 * 16 * 4
+
+
+@pytest.fixture
+def install(tiny_folder, tmp_path):
+    """The two topologies differ in nothing else, and neither has a mode."""
+    cache_home().mkdir(parents=True, exist_ok=True)
+    folders = {"model": tiny_folder, "cache/twinpool": cache_home()}
+    values = {
+        "settings": {"model": "/srv/model", "chunked-prefill-size": 16, "worker-timeout-s": 5},
+        "secrets": {"apiKey": {"value": "sesame"}},
+        "workerGroups": {role: {"cpus": 1} for role in ("prefill", "decode")},
+        "extraVolumes": [
+            {"name": f"v{n}", "hostPath": {"path": str(path)}} for n, path in enumerate(folders.values())
+        ],
+        "extraVolumeMounts": [
+            {"name": f"v{n}", "mountPath": f"/srv/{name}"} for n, name in enumerate(folders)
+        ],
+        "env": [
+            {"name": "PYTHONPATH", "value": str(ROOT / "tests/support/faulty")},
+            {"name": "STEP_S", "value": "0.04"},
+            {"name": "OMP_WAIT_POLICY", "value": "passive"},
+        ],
+    }
+    services = {"demo-twinpool-head-svc": f"10.77.0.{HEAD}", "demo-twinpool": f"10.77.0.{FRONT_END}"}
+    with private_network(), ExitStack() as stack:
+
+        def install(topology):
+            manifests = render(values | {"topology": topology})
+
+            def start(component, number):
+                stack.callback((pod := Pod(manifests, component, number, tmp_path, services)).close)
+                return pod
+
+            return start
+
+        yield install
+
+
+def check(api, oracle, seed, length, max_tokens=5):
+    prompt = random.Random(seed).choices(range(250), k=length)
+    (choice,) = api.complete(prompt, max_tokens).choices
+    oracle.check_greedy(prompt, choice.token_ids, choice.logprobs.token_logprobs)
+
+
+def test_one_node_runs_colocated_with_chunking(install, tiny_oracle):
+    start = install("single-node")
+    (front := start("front-end", FRONT_END)).wait_until_ready()
+    api = Api(8000, "sesame", front.address)
+    assert (api.cluster()["mode"], len(api.workers())) == ("colocated", 1)
+    check(api, tiny_oracle, 0, 160)
+    assert api.metrics()['twinpool_stage_seconds_sum{stage="prefill"}'] > 10 * 0.04  # Ten steps.
+    assert start("test", TESTER).process.wait(60) == 0
+    assert front.delete() == 0
+
+
+@pytest.mark.ray
+def test_three_nodes_run_two_pools_through_a_late_node_a_partition_and_a_deleted_pod(install, tiny_oracle):
+    start = install("cluster")
+    head, front = start("head", HEAD), start("front-end", FRONT_END)
+    api = Api(8000, "sesame", front.address)
+    head.wait_until_ready()
+    wait_until(lambda: "waiting for a node to join" in front.log, 200)
+    assert front.passes("livenessProbe") and not front.passes("readinessProbe")
+
+    prefill = start("workers-prefill", PREFILL)
+    wait_until(lambda: "decode worker(s), labelled twinpool/role=decode" in front.log, 200)
+    decode = start("workers-decode", DECODE)
+    for pod in (prefill, decode, front):
+        pod.wait_until_ready()
+    wait_until(lambda: len(api.workers()) == 2)
+    api.wait_until_ready()
+    assert api.cluster()["mode"] == "disaggregated"
+    assert {each["role"]: each["node"] for each in api.workers()} == {
+        "prefill": prefill.address,
+        "decode": decode.address,
+    }
+
+    before = decode.received_bytes()
+    check(api, tiny_oracle, 0, 480)
+    assert api.cluster()["kv_transfers"] == {"completed": 1, "failed": 0, "bytes": 30 * BLOCK_BYTES}
+    assert decode.received_bytes() - before > 30 * BLOCK_BYTES
+
+    with ThreadPoolExecutor(1) as pool:
+        prefill.isolate()
+        before, answer = decode.received_bytes(), pool.submit(check, api, tiny_oracle, 1, 480)
+        wait_until(lambda: decode.received_bytes() - before > 3 * BLOCK_BYTES)
+        decode.isolate()
+        answer.result()
+        assert (api.cluster()["resumes"], api.cluster()["kv_transfers"]["failed"]) == (1, 1)
+        decode.isolate(False)
+        api.wait_until_ready()
+        api.wait_until_clean()
+        assert not any(each["restarts"] for each in api.workers())
+
+        answer = pool.submit(check, api, tiny_oracle, 2, 20, 150)
+        wait_until(lambda: api.cluster()["kv_transfers"]["completed"] == 2)
+        decode.delete()
+        answer.result()
+    assert api.metrics()['twinpool_resumes_total{cause="drain"}'] == 1
+    wait_until(lambda: [each["role"] for each in api.workers()] == ["prefill"])
+    assert front.passes("readinessProbe") and front.delete() == 0

@@ -1,0 +1,122 @@
+import json
+import tracemalloc
+
+import pytest
+
+from engine.errors import SetupError
+from twinpool.batch.lines import read_lines
+from twinpool.batch.results import Results
+from twinpool.batch.run import run
+from twinpool.errors import RequestError
+from twinpool.settings import Settings
+
+
+def line(custom_id, **fields):
+    request = {"custom_id": custom_id, "method": "POST", "url": "/v1/completions", "body": {"prompt": "é"}}
+    return json.dumps(request | fields, ensure_ascii=False)
+
+
+CLEAN = f"{line('a')}\n{line('7')}\n"
+
+
+def read(tmp_path, content):
+    (tmp_path / "in").write_bytes(content.encode() if isinstance(content, str) else content)
+    return list(read_lines(tmp_path / "in"))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.rstrip(),
+        CLEAN.replace("\n", " \r\n\r\n").encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.encode("utf-16"),
+        b"".join(each.encode("utf-8-sig") for each in CLEAN.splitlines(keepends=True)),
+        f"{line('a', method='post')}\n{line(7, url='v1/completions/', method=None)}",
+    ],
+)
+def test_a_file_as_people_save_it_reads_the_same(tmp_path, content):
+    def requests(content):
+        return [(each.custom_id, each.url, each.body, each.problem) for each in read(tmp_path, content)]
+
+    assert requests(content) == requests(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("bad", "custom_id", "problem"),
+    [
+        (b"My requests", None, "not JSON"),
+        (b"[" * 100_000, None, "not JSON"),
+        (b"[1]", None, "one JSON object"),
+        (line("x").encode("latin-1"), None, "not UTF-8"),
+        (line("").encode(), None, "needs a custom_id"),
+        (line("x", url="/v1/embeddings").encode(), "x", "url should be"),
+        (line("x", method="GET").encode(), "x", "POST"),
+        (line("x", body="hi").encode(), "x", "body should be"),
+        (b"x" * (40 << 20), None, "over the limit"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_line_is_named_and_the_rest_are_read(tmp_path, bad, custom_id, problem):
+    first, *rest = read(tmp_path, bad + b"\n" + CLEAN.encode())
+    assert first.custom_id == custom_id and problem in first.problem
+    assert [(each.number, each.custom_id) for each in rest] == [(2, "a"), (3, "7")]
+
+
+def finish(source, target):
+    with Results(target) as results:
+        for each in filter(None, map(results.to_do, read_lines(source))):
+            results.add(each, "r", RequestError(each.problem) if each.problem else {"text": "é"})
+
+
+def test_cut_at_any_byte_the_output_is_completed_with_each_line_once(tmp_path):
+    read(tmp_path, f"{CLEAN}oops\n{line('a')}\n")
+    finish(tmp_path / "in", target := tmp_path / "out")
+    whole = target.read_bytes()
+    results = [json.loads(each) for each in whole.splitlines()]
+    assert [each["custom_id"] for each in results] == ["a", "7", None, None]
+    assert results[3]["error"]["message"] == "it repeats the custom_id of line 1"
+    for cut in range(len(whole) + 1):
+        target.write_bytes(whole[:cut])
+        finish(tmp_path / "in", target)
+        assert target.read_bytes() == whole
+
+
+@pytest.mark.parametrize("content", [CLEAN, "my notes", '{"id": "batch_req_1"}\n'])
+def test_an_output_file_that_is_something_else_is_left_alone(tmp_path, content):
+    read(tmp_path, CLEAN)
+    (target := tmp_path / "out").write_text(content)
+    with pytest.raises(SetupError, match=r"line 1 of .* is not a result"):
+        run(tmp_path / "in", target, Settings())
+    assert target.read_text() == content
+
+
+def test_other_mistakes_are_refused_before_a_model_is_loaded(tmp_path):
+    read(tmp_path, CLEAN)
+    (tmp_path / "list").write_text("[\n]")
+    with Results(tmp_path / "busy"):
+        for source, target, cause in [
+            ("in", "in", "both the input and the output"),
+            ("in", "busy", "another batch is writing"),
+            ("in", "no/folder", "cannot write to"),
+            ("missing", "out", "cannot read"),
+            (".", "out", "not a regular file"),
+            ("list", "out", "no line of .* Line 1: it is not JSON"),
+        ]:
+            with pytest.raises(SetupError, match=cause):
+                run(tmp_path / source, tmp_path / target, Settings(model="/nowhere"))
+
+
+def test_memory_does_not_grow_with_the_file(tmp_path):
+    def peak(count):
+        (source := tmp_path / f"in{count}").write_text(
+            "".join(f"{line(f'{n:0200}')}\n" for n in range(count))
+        )
+        tracemalloc.start()
+        for _ in range(2):
+            finish(source, tmp_path / f"out{count}")
+        size = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return size
+
+    assert peak(5000) < peak(500) + 100_000

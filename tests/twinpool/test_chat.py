@@ -1,0 +1,205 @@
+"""Chat templates, and the grammars that tools and thinking need, over a byte tokenizer."""
+
+import json
+import shutil
+
+import jsonschema
+import pytest
+import transformers
+
+from engine.errors import SetupError
+from engine.scheduling.request import SamplingParams, Steering
+from engine.steering import Steerer
+from tests.support.policy import Bench
+from tests.support.schemas import SCHEMAS
+from twinpool.errors import RequestError
+from twinpool.generation import Ask, Rules
+from twinpool.model import describe_model
+from twinpool.openai_api import answers
+from twinpool.openai_api.bodies import ChatBody
+from twinpool.options import Options, StructuredOutputs
+from twinpool.settings import Settings
+from twinpool.text.lark import write_grammar
+
+PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+HERMES = PLAIN + "{% if tools %}<tool_call>{{ tools | tojson }}{% endif %}"
+LLAMA = "{# ipython #}" + PLAIN + "{{ tools | tojson }}"
+THINKER = HERMES + "{% if enable_thinking is false %}<think></think>\n{% endif %}"
+MARKERS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
+ARGUMENTS = {
+    "type": "object",
+    "properties": {"x": {"const": 1}},
+    "required": ["x"],
+    "additionalProperties": False,
+}
+TOOLS = [{"function": {"name": "f", "parameters": ARGUMENTS}}, {"function": {"name": "g"}}]
+STRICT = [{"function": TOOLS[0]["function"] | {"strict": True}}]
+HELLO = [{"role": "user", "content": "Hi"}]
+
+
+@pytest.fixture
+def load(tiny_folder, tmp_path):
+    def load(template=None, markers=(), generation=None, **settings):
+        folder = shutil.copytree(tiny_folder, tmp_path / "model", dirs_exist_ok=True)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, chat_template=template)
+        tokenizer.add_tokens(list(markers))
+        tokenizer.save_pretrained(folder)
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | {"vocab_size": 270}))
+        (folder / "generation_config.json").write_text(json.dumps(generation or {}))
+        return describe_model(Settings(model=str(folder), **settings))
+
+    return load
+
+
+def render(model, messages=HELLO, **fields):
+    return model.chat.render(
+        answers.conversation(ChatBody.parse({"messages": messages, **fields}), model.chat)
+    )
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        (None, "no chat template"),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{{ messages.__class__.__mro__[1].__subclasses__() }}", "unsafe"),
+        ("{{ messages.clear() }}", "unsafe"),
+    ],
+)
+def test_a_template_that_is_missing_refuses_or_leaves_its_sandbox_is_a_400(load, template, cause):
+    with pytest.raises(RequestError, match=cause):
+        render(load(template))
+
+
+def test_a_message_is_never_run_as_a_template(load):
+    assert render(load(PLAIN), [{"role": "user", "content": "{{ 6 * 7 }}"}]) == "[user]{{ 6 * 7 }}"
+
+
+def test_tools_are_spelt_out_only_for_a_template_that_does_not_know_them(load):
+    call = {"id": "1", "function": {"name": "f", "arguments": '{"x": 1}'}}
+    history = [
+        *HELLO,
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        *[{"role": "tool", "content": "7"}] * 2,
+    ]
+    text = render(load(PLAIN), history, tools=TOOLS)
+    assert text.startswith('[system]You can call these functions:\n{"name": "f", "parameters"')
+    assert text.endswith(
+        '[user]Hi[assistant]<tool_call>\n{"name": "f", "arguments": {"x": 1}}\n</tool_call>'
+        "[user]<tool_response>\n7\n</tool_response>\n<tool_response>\n7\n</tool_response>"
+    )
+    assert render(load(HERMES), tools=TOOLS).startswith('[user]Hi<tool_call>[{"type": "function"')
+    assert render(load(HERMES), tools=TOOLS, tool_choice="none") == "[user]Hi"
+    assert [load(each).chat.tool_format for each in (PLAIN, HERMES, LLAMA)] == [
+        "hermes",
+        "hermes",
+        "llama3_json",
+    ]
+
+
+def test_thinking_follows_the_template_and_can_be_turned_off(load):
+    model = load(THINKER)
+    off = [{"chat_template_kwargs": {"enable_thinking": False}}, {"reasoning_effort": "none"}]
+    assert [model.chat.thinking_after(render(model, **each)) for each in ({}, *off)] == ["maybe", "no", "no"]
+    assert model.chat.thinking_after("[assistant]<think>\n") == "yes"
+    with pytest.raises(RequestError, match="reasoning_effort"):
+        render(model, reasoning_effort="high")
+    assert load(THINKER, reasoning_parser="none").chat.thinking_after("x") == "no"
+
+
+def call(name, arguments):
+    return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
+
+
+F, G, WRONG = call("f", '{"x": 1}'), call("g", "{}"), call("f", '{"x": 2}')
+LLAMA_F = '{"name": "f", "parameters": {"x": 1}}'
+
+
+@pytest.mark.parametrize("markers", [(), MARKERS], ids=["tags as text", "tags as tokens"])
+@pytest.mark.parametrize(
+    ("template", "fields", "allowed", "forbidden"),
+    [
+        (
+            HERMES,
+            {"tools": TOOLS, "tool_choice": "required"},
+            [F, f"{G}\n{F}"],
+            ["", "Hi", WRONG, call("h", "{}")],
+        ),
+        (HERMES, {"tools": TOOLS, "tool_choice": TOOLS[1]}, [G], [F, f"{G}\n{G}"]),
+        (HERMES, {"tools": TOOLS, "parallel_tool_calls": False}, ["Hi", f"Well\n{WRONG}"], [f"{F}\n{F}"]),
+        (HERMES, {"tools": STRICT}, ["a < b", f"Well {F}\n{F}"], [f"Well {WRONG}"]),
+        (HERMES, {"tools": TOOLS, "guided_choice": ["a"]}, ["a", F], ["b"]),
+        (LLAMA, {"tools": TOOLS, "tool_choice": "required"}, [f"{LLAMA_F}; {LLAMA_F}"], [F, "Hi"]),
+        (LLAMA, {"tools": STRICT}, ["Hi {", LLAMA_F], [LLAMA_F.replace("1", "2")]),
+        (
+            THINKER,
+            {"guided_choice": ["a"]},
+            ["a", "<think>\nb?\n</think>\n\na"],
+            ["<think>b</think>b", "<think>a"],
+        ),
+        (
+            THINKER,
+            {"tools": TOOLS, "tool_choice": "required"},
+            [f"<think>Hm</think>\n\n{F}", F],
+            ["<think></think>"],
+        ),
+        (THINKER + "<think>\n", {"guided_regex": "a+"}, ["Hm</think>aa"], ["aa"]),
+    ],
+)
+def test_what_a_grammar_allows(load, markers, template, fields, allowed, forbidden):
+    model, body = load(template, markers), ChatBody.parse({"messages": HELLO, **fields})
+    thinking = model.chat.thinking_after(render(model, **fields))
+    grammar = write_grammar(
+        body.shape()[0], answers._tool_demand(body, model.chat), thinking, model.chat.marker_id
+    )
+
+    def allows(text):
+        matcher = model.grammars.matcher(grammar)
+        return matcher.consume_tokens(model.tokenizer.encode(text, False)) and matcher.is_accepting()
+
+    assert [text for text in allowed + forbidden if allows(text)] == allowed
+
+
+def test_every_finished_answer_under_fifty_schemas_validates(tiny_folder, tiny_runner):
+    """A random model at temperature 1 tries every corner that a grammar leaves open."""
+    model = describe_model(Settings(model=str(tiny_folder)))
+    runner = type(tiny_runner)(tiny_runner.model, tiny_runner.cache, steerer=Steerer(model.grammars))
+    closers = tuple(model.tokenizer.encode('"]}', False))
+    assert len(SCHEMAS) == 50
+    for schema in SCHEMAS:
+        grammar = write_grammar(StructuredOutputs.parse({"json": schema}))
+        steering = Steering(biased_token_ids=(1, *closers), biases=(1.0, 4.0, 1.0, 1.0), grammar=grammar)
+        bench = Bench(runner=runner, kv_blocks=128)
+        for id in range(4):
+            bench.submit(
+                id,
+                [5 + id],
+                400,
+                sampling=SamplingParams(1.0, seed=id, steering=steering),
+                stop_token_ids=(1,),
+            )
+        bench.finish()
+        finished = [bench.samples(id) for id in range(4) if bench.tokens(id)[-1].finish_reason == "stop"]
+        assert finished, schema
+        for samples in finished:
+            text = model.tokenizer.decode([each.token_id for each in samples])
+            jsonschema.validate(
+                json.loads(text), schema, format_checker=jsonschema.FormatChecker(["date", "uuid", "ipv4"])
+            )
+
+
+def test_the_models_sampling_defaults_fill_in_what_a_request_leaves_out(load):
+    generation = {
+        "temperature": 0.6,
+        "top_k": 20,
+        "top_p": None,
+        "repetition_penalty": 1.1,
+        "do_sample": True,
+    }
+    rules = Rules(259, 99, 98, (), load(generation=generation).sampling_defaults)
+    sampling = rules.check(Ask([[1]], Options.parse({"top_k": 0}), ""), b"").requests[0].sampling
+    assert (sampling.temperature, sampling.top_k, sampling.steering.repetition_penalty) == (0.6, 0, 1.1)
+    assert load(generation=generation, model_sampling_defaults=False).sampling_defaults == {}
+    with pytest.raises(SetupError, match=r"generation_config.json, top_p"):
+        load(generation={"top_p": 7})
