@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from cluster.gateway import Gateway
 from cluster.launchers import Launcher
 from cluster.layout import Layout, Node, NoNodeError, Seat, Wishes, plan_layout
-from cluster.messages import Event, Notice, Status
+from cluster.messages import Event, Notice, Status, StepTimed
 from cluster.router import Deliver, Fail, Router, Send
 from cluster.stream import Stream, UnservedError, Why
 from cluster.supervisor import REMIND_EVERY_S, End, Launch, Post, Supervisor
@@ -52,6 +52,7 @@ class Cluster:
         self._admitting, self._ended, self._link_secret = True, False, secrets.token_hex(16)
         self._streams: dict[int, tuple[Stream, int]] = {}  # By handle.
         self._late_by_s = _LATE_BY_TIMEOUTS * patience.worker_timeout_s
+        self.timed_steps: list[StepTimed] | None = None  # Set it to a list before `start` to collect them.
         self._launcher_thread = ThreadPoolExecutor(1, "launcher")
         self.broken: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # For good, and why.
         self._tasks: set[asyncio.Task[None]] = set()
@@ -184,6 +185,8 @@ class Cluster:
         for event in events:
             if isinstance(event, Notice):
                 _log(event, f"{worker_id}: ")
+            elif isinstance(event, StepTimed) and self.timed_steps is not None:
+                self.timed_steps.append(event)
             elif not isinstance(event, Token):
                 self.supervisor.handle(worker_id, event, now)
             self.router.handle(worker_id, event, now)
@@ -287,6 +290,7 @@ class Cluster:
             router_address=self._gateway.address,
             router_token=self._gateway.invite(seat.worker_id),
             link_secret=self._link_secret,
+            times_steps=self.timed_steps is not None,
         )
 
     def _address(self, node: Node) -> str:

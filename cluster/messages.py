@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from engine.scheduling.cost import CostModel, Shape
 from engine.scheduling.request import PromptScores, Request, Token
 from kvtransfer.protocol import (
     Announce,
@@ -64,6 +65,16 @@ class Leaving:
 
 
 @dataclass(frozen=True, slots=True)
+class Machine:
+    """What a profile needs to know of a worker, besides its steps."""
+
+    name: str
+    gpu_bytes: int | None
+    block_bytes: int
+    cost: CostModel
+
+
+@dataclass(frozen=True, slots=True)
 class Ready:
     kv_blocks_total: int
     max_model_len: int
@@ -72,6 +83,7 @@ class Ready:
     summary: str  # The worker's limits and memory budget, for the log.
     max_links: int = 0  # As many as it has set memory aside for.
     itl_slo_ms: float = 0.0
+    machine: Machine | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +104,29 @@ class Status:
     waiting: int = 0
     kv_blocks_in_use: int = 0
     preemptions: int = 0
+    oom_steps: int = 0  # They ran out of memory, and were done again smaller.
+
+
+@dataclass(frozen=True, slots=True)
+class StepTimed:
+    """Sent for each step by a worker that is being profiled."""
+
+    sequences: int
+    tokens: int
+    context_tokens: int  # Whose KV was read.
+    pairs: float  # Of a token and one that it attended to.
+    seconds: float
+
+    @classmethod
+    def of(cls, shape: Shape, seconds: float) -> "StepTimed":
+        tokens, context = sum(size for _, size in shape), sum(start + size for start, size in shape)
+        return cls(
+            len(shape),
+            tokens,
+            context,
+            sum(size * (start + (size + 1) / 2) for start, size in shape),
+            seconds,
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,7 +139,7 @@ class Notice:
 
 Event = (
     Hello | Pulse | Leaving | Ready | StartFailed | Status | Notice | Started | PromptScores | Token
-    | Vacate | Grant | Announce | FirstToken | Received | HandoffFailed | LinkUp | LinkDown
+    | StepTimed | Vacate | Grant | Announce | FirstToken | Received | HandoffFailed | LinkUp | LinkDown
 )  # fmt: skip
 
 

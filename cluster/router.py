@@ -195,6 +195,10 @@ class Router:
                 else:
                     self._next_trial(trial)
 
+    def count_tokens(self, worker_id: str, request_id: int, tokens: int) -> None:
+        """For a simulator, which adds up a steady stream's tokens in place of sending them."""
+        self._charge(self._placed[request_id], worker_id, tokens)
+
     def _token(self, member: Member, record: Record, token: Token, now_s: float) -> None:
         if not record.output:
             record.timeline.first_token_s = now_s

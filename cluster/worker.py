@@ -3,12 +3,14 @@
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
 
-from cluster.messages import Command, Event, Reserve, Submit
+from cluster.messages import Command, Event, Reserve, StepTimed, Submit
 from cluster.worker_policy import WorkerPolicy
 from engine.device import LayerProgress
 from engine.runner import Runner, Step
+from engine.scheduling.cost import Shape
 from engine.scheduling.plan import Plan
 from kvtransfer.mover import LinkSettings, Mover
 from kvtransfer.protocol import Connect, Disconnect, LinkDown, LinkUp, Transfer, TransferEnded
@@ -33,6 +35,7 @@ class Worker:
         send: Callable[[list[Event]], None],
         overlap: bool,
         step_slack_s: float = 30.0,
+        times_steps: bool = False,
     ) -> None:
         self._policy, self._runner, self._send = policy, runner, send
         self._changed = threading.Condition()
@@ -40,6 +43,9 @@ class Worker:
         self._step_started_s = 0.0
         self._progress: LayerProgress | None = None  # Of the step just planned, if a transfer follows it.
         self._step_slack_s, self._overdue_s = step_slack_s, math.inf
+        # The shapes of the running steps, if their times are to be reported.
+        self._shapes: deque[Shape] | None = deque() if times_steps else None
+        self._busy_since_s = 0.0
         self.mover = Mover(runner.cache, links, lambda report: self.handle([report]))
 
     def is_advancing(self) -> bool:
@@ -78,6 +84,8 @@ class Worker:
                 launched = self._runner.launch(plan, running, progress) if plan else None
             except MemoryError as error:
                 failure = str(error)  # The error itself would keep the step's tensors alive.
+            if launched and self._shapes is not None:
+                self._shapes.append([(chunk.position, len(chunk.token_ids)) for chunk in plan])
             if running:
                 self._commit(running)
             running = launched
@@ -107,6 +115,9 @@ class Worker:
             now = time.monotonic()
             self._policy.commit(samples, now - self._step_started_s, now)
             self._step_started_s = now  # A step that was launched ahead starts here.
+            if self._shapes:  # From end to end, so that planning counts too.
+                self._send([StepTimed.of(self._shapes.popleft(), now - self._busy_since_s)])
+            self._busy_since_s = now
             self._flush()
 
     def _next_plan(self, wait: bool) -> tuple[Plan, LayerProgress | None]:
@@ -121,6 +132,7 @@ class Worker:
                 if not changed_again:
                     deadline, self._overdue_s = self._policy.next_deadline_s, math.inf
                     self._changed.wait(None if deadline is None else deadline - time.monotonic())
+                    self._busy_since_s = time.monotonic()
         return [], None
 
     def _flush(self) -> bool:

@@ -58,3 +58,4 @@ class WorkerConfig:
     router_address: str
     router_token: str = field(repr=False)  # Good for this incarnation alone.
     link_secret: str = field(repr=False)  # The same for the whole cluster.
+    times_steps: bool = False

@@ -36,16 +36,18 @@ class WorkerLimits:
 
 
 class WorkerPolicy:
-    def __init__(self, role: Role, limits: WorkerLimits, cost: CostModel) -> None:
+    def __init__(
+        self, role: Role, limits: WorkerLimits, cost: CostModel, decode_role: type[DecodeRole] = DecodeRole
+    ) -> None:
         self.role, self._limits = role, limits
         self._outbox: list[Event | Transfer] = []
         self.scheduler = Scheduler(limits.pool, Budget(limits.step, cost))
         self.prefill = PrefillRole(self.scheduler, limits.prefill, self._outbox.append)
         reservation_timeout_s = RESERVATION_TIMEOUTS * limits.prefill.handoff_timeout_s
-        self.decode = DecodeRole(self.scheduler, reservation_timeout_s, self._outbox.append)
+        self.decode = decode_role(self.scheduler, reservation_timeout_s, self._outbox.append)
         self._batch = BatchControl(limits.pool.max_num_seqs, limits.step.itl_slo_ms)
         self._seats_in_memory = limits.pool.max_num_seqs
-        self._good_steps = self._slow_steps = 0
+        self._good_steps = self._slow_steps = self._oom_steps = 0
         self._said: set[str] = set()
         self._status = Status()
         self._unstarted: set[int] = set()
@@ -105,13 +107,14 @@ class WorkerPolicy:
             elif sequence.leaving:
                 self.prefill.hold(sequence, now_s)
         self.prefill.send_written()
-        self._learn_from(spent, step_s)
+        self.learn_from(spent, step_s)
 
     def out_of_memory(self) -> bool:
         """Undoes the only running step, and makes the next smaller. False if there is no smaller step."""
         budget, (sequences, spent) = self.scheduler.budget, self.scheduler.roll_back()
         self.prefill.roll_back()
         self._good_steps = 0
+        self._oom_steps += 1
         if not spent.is_minimal:
             budget.prefill_ceiling = max(MIN_CHUNK_TOKENS, spent.prefill_tokens // 2)
             self._say_once(
@@ -148,6 +151,7 @@ class WorkerPolicy:
             waiting=self.prefill.waiting + len(self.decode.waiting),
             kv_blocks_in_use=self.scheduler.pool.in_use,
             preemptions=self.decode.preemptions,
+            oom_steps=self._oom_steps,
         )
         # Status goes first, so that whoever has seen a request end also sees its blocks free.
         drained = [status, *self._outbox] if status != self._status else self._outbox.copy()
@@ -155,12 +159,7 @@ class WorkerPolicy:
         self._outbox.clear()
         return drained
 
-    def _drop(self, request_id: int) -> None:
-        self._unstarted.discard(request_id)
-        self.prefill.cancel(request_id)
-        self.decode.cancel(request_id)
-
-    def _learn_from(self, spent: Spent, step_s: float) -> None:
+    def learn_from(self, spent: Spent, step_s: float) -> None:
         budget, limits = self.scheduler.budget, self._limits
         budget.observe(spent, step_s)
         self._good_steps += 1
@@ -180,6 +179,11 @@ class WorkerPolicy:
                 f"{spent.streams} stream(s) takes {1000 * step_s:.0f} ms. Prompts still advance by "
                 f"{MIN_CHUNK_TOKENS} tokens a step; a higher target would read them faster.",
             )
+
+    def _drop(self, request_id: int) -> None:
+        self._unstarted.discard(request_id)
+        self.prefill.cancel(request_id)
+        self.decode.cancel(request_id)
 
     def _say_once(self, topic: str, text: str) -> None:
         if topic not in self._said:

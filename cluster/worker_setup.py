@@ -10,7 +10,7 @@ import psutil
 import torch
 
 from cluster.limits import Derivation
-from cluster.messages import Event, Notice, Ready
+from cluster.messages import Event, Machine, Notice, Ready
 from cluster.worker import Worker
 from cluster.worker_config import WorkerConfig
 from cluster.worker_policy import WorkerPolicy
@@ -103,6 +103,7 @@ def build_worker(config: WorkerConfig, send: Callable[[list[Event]], None]) -> t
         send,
         overlap=bool(gpu_bytes),
         step_slack_s=config.patience_s,
+        times_steps=config.times_steps,
     )
     summary = [
         f"{machine}, {str(dtype).removeprefix('torch.')}, {type(kernels).__name__}",
@@ -121,6 +122,7 @@ def build_worker(config: WorkerConfig, send: Callable[[list[Event]], None]) -> t
         text,
         config.links,
         step.itl_slo_ms,
+        Machine(summary[0], gpu_bytes, block, cost),
     )
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from engine.scheduling.blocks import BLOCK_SIZE
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Sequence
 from kvtransfer.protocol import Announce, FirstToken, Grant, HandoffFailed, Received, Transfer, TransferEnded
@@ -36,7 +35,7 @@ class Reservations:
 
     def add(self, sequence: Sequence, link_id: int, now_s: float) -> None:
         self._open[sequence.id] = _Reservation(sequence, now_s + self._timeout_s)
-        self._emit(Grant(sequence.id, link_id, sequence.computed_tokens // BLOCK_SIZE))
+        self._emit(Grant(sequence.id, link_id, sequence.computed_tokens // self._scheduler.block_size))
 
     def announce(self, announce: Announce) -> None:
         blocks = None

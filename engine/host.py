@@ -2,8 +2,10 @@
 
 import math
 import os
+import resource
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -47,6 +49,12 @@ def allocate(size_bytes: int) -> NDArray[np.uint8]:
     """Aligned memory that is committed when first written, in huge pages where Linux has them."""
     memory = np.empty(size_bytes + _CACHE_LINE, np.uint8)
     return memory[-memory.ctypes.data % _CACHE_LINE :][:size_bytes]
+
+
+def raise_file_limit() -> None:
+    """The usual 1,024 are fewer than the connections that a front end takes."""
+    with suppress(ValueError):  # macOS has a lower limit than the one it reports.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
 
 def child_environment() -> dict[str, str]:

@@ -7,11 +7,9 @@ import torch
 from engine.device import LayerProgress, to_device
 from engine.kernels.interface import Kernels
 from engine.kv_cache import KVCache
-from kvtransfer.protocol import Transfer
+from kvtransfer.protocol import LAYER_GROUPS, Transfer
 
 PIECE_BYTES = 32 << 20  # The staging memory of one link, however long the prompt.
-# A transfer's layers go in at least this many groups. One group is left when its step ends.
-LAYER_GROUPS = 8
 
 Move = Callable[[torch.Tensor], None]
 

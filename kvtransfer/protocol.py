@@ -17,6 +17,9 @@ always received, even for a request that has gone, unless the link is cut. Eithe
 
 from dataclasses import dataclass
 
+# A transfer's layers go in at least this many groups. One group is left when its step ends.
+LAYER_GROUPS = 8
+
 # Between workers, through the router.
 
 

@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from engine.scheduling.blocks import BLOCK_SIZE, blocks_for
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Sequence
 from kvtransfer.protocol import Announce, FirstToken, Grant, HandoffFailed, Transfer, TransferEnded
@@ -50,11 +49,11 @@ class Holds:
             self._hand_over(hold.sequence)
 
     def send_written(self, sequence: Sequence) -> None:
-        self._send(sequence, sequence.written_tokens // BLOCK_SIZE)
+        self._send(sequence, sequence.written_tokens // self._scheduler.block_size)
 
     def send_during_step(self, sequence: Sequence) -> None:
         """For a prompt whose last chunk has just been planned."""
-        self._send(sequence, blocks_for(len(sequence.tokens)), during_step=True)
+        self._send(sequence, self._scheduler.blocks_for(len(sequence.tokens)), during_step=True)
 
     def rewind(self, sequence: Sequence) -> None:
         """What left during a step that failed may be garbage, so it will be sent again."""
@@ -105,7 +104,7 @@ class Holds:
         self._emit(HandoffFailed(request_id, reason))
 
     def _hand_over(self, sequence: Sequence) -> None:
-        self._send(sequence, blocks_for(sequence.written_tokens))
+        self._send(sequence, self._scheduler.blocks_for(sequence.written_tokens))
         self._emit(FirstToken(sequence.id, self._granted.pop(sequence.id).grant.link_id, sequence.tokens[-1]))
         self._scheduler.release(sequence)
 

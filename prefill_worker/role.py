@@ -49,6 +49,10 @@ class PrefillRole:
     def running(self) -> list[Sequence]:
         return self._short.running + self._long.running
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._lane_of
+
     def submit(self, sequence: Sequence) -> None:
         lane = self._lane_of[sequence.id] = self._lane_for(sequence)
         lane.waiting.push(sequence, self._key(sequence))

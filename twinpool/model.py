@@ -7,7 +7,7 @@ from pathlib import Path
 from engine.errors import SetupError
 from engine.grammars import Grammars
 from engine.models.config import built_in_spec, read_spec
-from engine.models.dummy import SHAPES
+from engine.models.dummy import is_built_in
 from engine.models.files import fetch_description
 from engine.models.spec import ModelSpec
 from twinpool.errors import RequestError
@@ -30,10 +30,6 @@ class Model:
     grammars: Grammars
     chat: Chat
     sampling_defaults: dict[str, float]
-
-
-def is_built_in(model: str) -> bool:
-    return model.lower() in SHAPES and not Path(model).exists()
 
 
 def describe_model(settings: Settings) -> Model:

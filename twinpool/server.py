@@ -5,7 +5,6 @@ import gc
 import ipaddress
 import json
 import logging
-import resource
 import shlex
 import signal
 import socket
@@ -15,6 +14,7 @@ from aiohttp import web
 from prometheus_client import disable_created_metrics
 
 from engine.errors import SetupError
+from engine.host import raise_file_limit
 from twinpool.http.app import build_app
 from twinpool.runtime import Runtime, open_runtime
 from twinpool.service import Service
@@ -44,8 +44,7 @@ def listen(settings: Settings) -> socket.socket:
     # Connections inherit this, and the kernel then closes one whose client takes nothing for so long.
     if option := getattr(socket, "TCP_USER_TIMEOUT", None):
         listener.setsockopt(socket.IPPROTO_TCP, option, round(1000 * settings.client_timeout_s))
-    with suppress(ValueError):  # The usual 1,024 files are fewer than the requests that are admitted.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    raise_file_limit()
     if not settings.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
         log.warning("listening on %s with no --api-key: anyone who can reach it can use the model", host)
     return listener
@@ -57,7 +56,7 @@ async def serve(runtime: Runtime, listener: socket.socket) -> None:
     terminated: asyncio.Future[str] = loop.create_future()
 
     async def work(stack: AsyncExitStack) -> None:
-        grpc_port = await _open_ports(stack, settings, service, listener)
+        grpc_port = await open_ports(stack, settings, service, listener)
         await service.cluster.start()
         gc.freeze()  # A full collection over the libraries' own objects would stall every stream.
         _announce(settings, service, listener, grpc_port)
@@ -84,7 +83,7 @@ async def serve(runtime: Runtime, listener: socket.socket) -> None:
             service.cluster.end_requests()
 
 
-async def _open_ports(
+async def open_ports(
     stack: AsyncExitStack, settings: Settings, service: Service, listener: socket.socket
 ) -> int | None:
     quiet = logging.getLogger("twinpool.aiohttp")

@@ -1,6 +1,7 @@
 """Model shapes and random weights, for measuring speed with no download."""
 
 import zlib
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -43,6 +44,10 @@ SHAPES: dict[str, dict[str, Any]] = {
         "rope_parameters": {"rope_type": "default", "rope_theta": 1000000.0},
     },
 }
+
+
+def is_built_in(model: str) -> bool:
+    return model.lower() in SHAPES and not Path(model).exists()
 
 
 class RandomWeights:

@@ -24,6 +24,7 @@ class PoolLimits:
     kv_admission: Admission = "optimistic"
     prefix_caching: bool = True
     sliding_window: int | None = None  # Set when no layer sees further back than this.
+    block_size: int = BLOCK_SIZE  # The kernels know no other. A simulation may count in larger ones.
 
 
 def window_blocks(window: int, chunk: int) -> int:
@@ -36,6 +37,7 @@ def window_blocks(window: int, chunk: int) -> int:
 class Scheduler:
     def __init__(self, limits: PoolLimits, budget: Budget) -> None:
         self.limits, self.budget = limits, budget
+        self.block_size = limits.block_size
         self.pool = BlockPool(limits.kv_blocks)
         self.seats = limits.max_num_seqs  # Lowering this stops admissions and nothing else.
         self.seated = 0
@@ -48,17 +50,20 @@ class Scheduler:
 
     # Seats and blocks
 
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)
+
     def cached_tokens(self, sequence: Sequence) -> int:
         """Where computing would start if the sequence were admitted now."""
         usable = run_start = 0
         for index in range(self._cacheable_blocks(sequence)):
-            if self.pool.find(sequence.block_key(index)) is None:
+            if self.pool.find(sequence.block_key(index, self.block_size)) is None:
                 if not self.limits.sliding_window:
                     break
                 run_start = index + 1
-            elif run_start <= self._first_visible_block((index + 1) * BLOCK_SIZE):
+            elif run_start <= self._first_visible_block((index + 1) * self.block_size):
                 usable = index + 1
-        return usable * BLOCK_SIZE
+        return usable * self.block_size
 
     def admit(self, sequence: Sequence, spare_blocks: int, by_transfer: bool = False) -> bool:
         """Takes a seat and the blocks for every known token, so that no prompt is stuck half read.
@@ -70,13 +75,13 @@ class Scheduler:
         length = len(sequence.tokens)
         start = length if by_transfer else self.cached_tokens(sequence)
         first, hits = self._first_visible_block(start), []
-        for index in range(first, min(start // BLOCK_SIZE, self._cacheable_blocks(sequence))):
-            if (block := self.pool.find(sequence.block_key(index))) is None:
+        for index in range(first, min(start // self.block_size, self._cacheable_blocks(sequence))):
+            if (block := self.pool.find(sequence.block_key(index, self.block_size))) is None:
                 break
             hits.append(block)
-        wanted = blocks_for(length + by_transfer)
+        wanted = self.blocks_for(length + by_transfer)
         if self.limits.kv_admission == "reserve":
-            wanted = wanted if sequence.leaving else blocks_for(sequence.final_length)
+            wanted = wanted if sequence.leaving else self.blocks_for(sequence.final_length)
             spare_blocks = 0
         live = min(wanted - first, self._max_live_blocks)
         blocks = self.pool.take(live - len(hits), shared=hits, spare=spare_blocks)
@@ -86,7 +91,7 @@ class Scheduler:
         sequence.seated, sequence.wanted_blocks = True, wanted
         sequence.blocks, sequence.first_block = [0] * first + blocks, first
         sequence.published_blocks = first + len(hits)
-        sequence.cached_tokens = (first + len(hits)) * BLOCK_SIZE
+        sequence.cached_tokens = (first + len(hits)) * self.block_size
         sequence.computed_tokens = sequence.written_tokens = sequence.cached_tokens
         return True
 
@@ -103,9 +108,9 @@ class Scheduler:
     def settle(self, sequence: Sequence, written_tokens: int) -> None:
         """Offers the blocks that are now full to the prefix cache, and slides the window."""
         sequence.written_tokens = written_tokens
-        full = written_tokens // BLOCK_SIZE if self.limits.prefix_caching else 0
+        full = written_tokens // self.block_size if self.limits.prefix_caching else 0
         for index in range(sequence.published_blocks, full):
-            self.pool.publish(sequence.blocks[index], sequence.block_key(index))
+            self.pool.publish(sequence.blocks[index], sequence.block_key(index, self.block_size))
             sequence.published_blocks = index + 1
         first = self._first_visible_block(written_tokens)
         if first > sequence.first_block:
@@ -126,16 +131,16 @@ class Scheduler:
 
     def can_all_decode(self, sequences: list[Sequence]) -> bool:
         """Whether there is a block for the next token of each."""
-        full = [each for each in sequences if each.computed_tokens == len(each.blocks) * BLOCK_SIZE]
+        full = [each for each in sequences if each.computed_tokens == len(each.blocks) * self.block_size]
         in_window = (len(each.blocks) - each.first_block < self._max_live_blocks for each in full)
         return len(full) <= self.pool.free and all(in_window)
 
     def add_decode(self, sequence: Sequence) -> bool:
         """Plans a sequence's last token, unless there is no block for it."""
         position = sequence.computed_tokens
-        if position == len(sequence.blocks) * BLOCK_SIZE:
+        if position == len(sequence.blocks) * self.block_size:
             self._grow(sequence, len(sequence.blocks) + 1)
-            if position == len(sequence.blocks) * BLOCK_SIZE:
+            if position == len(sequence.blocks) * self.block_size:
                 return False
         self._add(sequence, 1)
         return True
@@ -145,8 +150,8 @@ class Scheduler:
         position = sequence.computed_tokens
         tokens = self.budget.fit(position, sequence.remaining_tokens, ways)
         if tokens:
-            self._grow(sequence, blocks_for(position + tokens))
-            tokens = min(tokens, len(sequence.blocks) * BLOCK_SIZE - position)
+            self._grow(sequence, self.blocks_for(position + tokens))
+            tokens = min(tokens, len(sequence.blocks) * self.block_size - position)
             if not tokens:
                 return bool(self._running)  # That step's end may free one.
             self.budget.spend(position, tokens)
@@ -212,8 +217,8 @@ class Scheduler:
     def _cacheable_blocks(self, sequence: Sequence) -> int:
         # Logits are not cached, so every token whose logits are wanted is computed.
         wanted_from = sequence.request.scored_tokens if sequence.is_scored else len(sequence.tokens)
-        return (wanted_from - 1) // BLOCK_SIZE if self.limits.prefix_caching else 0
+        return (wanted_from - 1) // self.block_size if self.limits.prefix_caching else 0
 
     def _first_visible_block(self, position: int) -> int:
         window = self.limits.sliding_window
-        return max(0, position - window + 1) // BLOCK_SIZE if window else 0
+        return max(0, position - window + 1) // self.block_size if window else 0

@@ -3,7 +3,6 @@
 import hashlib
 from array import array
 
-from engine.scheduling.blocks import BLOCK_SIZE
 from engine.scheduling.request import FinishReason, Request
 
 Rank = tuple[int, int]
@@ -33,7 +32,7 @@ class Sequence:
         self.written_tokens = 0  # Follows when that step ends.
         self.cached_tokens = 0
         self.seated = False
-        # Entry i holds positions from i * BLOCK_SIZE. Entries before `first_block` are behind the
+        # Entry i holds positions from i blocks on. Entries before `first_block` are behind the
         # sliding window: they are no longer ours, and nothing reads them.
         self.blocks: list[int] = []
         self.first_block = 0
@@ -58,11 +57,11 @@ class Sequence:
             return "stop"
         return "length" if len(self.tokens) >= self.final_length else None
 
-    def block_key(self, index: int) -> bytes:
+    def block_key(self, index: int, size: int) -> bytes:
         """A hash of the salt and of every token to the end of a full block."""
         keys = self._keys
         while len(keys) <= index:
             parent = keys[-1] if keys else hashlib.sha256(b"salt" + self.request.cache_salt).digest()
-            tokens = array("I", self.tokens[len(keys) * BLOCK_SIZE : (len(keys) + 1) * BLOCK_SIZE])
+            tokens = array("I", self.tokens[len(keys) * size : (len(keys) + 1) * size])
             keys.append(hashlib.sha256(b"next" + parent + tokens.tobytes()).digest())
         return keys[index]

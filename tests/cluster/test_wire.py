@@ -9,6 +9,7 @@ from cluster import wire
 from cluster.gateway import Gateway
 from engine.scheduling.request import PromptScores, Request, Sample, SamplingParams, Steering, Token
 from kvtransfer import protocol as p
+from tests.support.policy import COST
 
 SAMPLING = SamplingParams(0.1, 2, 0.3, -(2**63), 0, 0.5, Steering(1.0, 2.0, 3.0, (4,), (-5.0,), 6, "é"))
 REQUEST = Request((0, 2**31), 3, SAMPLING, (1,), -5, b"\xff", 0, 7, 8, (9,), 2)
@@ -18,6 +19,7 @@ COMMANDS = (
     p.Connect(1, False, "::1", 9), p.Disconnect(1),
 )  # fmt: skip
 EVENTS = (
+    m.StepTimed(1, 2, 3, 4.5, 0.1), m.Ready(1, 2, "h", 3, "", 4, 5.0, m.Machine("x", None, 1, COST)),
     m.Pulse(), m.Leaving(), m.Started(1), m.Vacate(1),
     PromptScores(1, 2, (Sample(3, -1.0), Sample(0, failure="x"))),
     m.Hello(1), m.Ready(1, 2, "h", 3, "é"), m.StartFailed(""), m.Status(), m.Notice("x", False),

@@ -82,7 +82,8 @@ def api_server(tmp_path_factory):
     (folder / "config").write_text(json.dumps(config))
     commands = [
         f"etcd --data-dir={folder}/etcd",
-        f"kube-apiserver --etcd-servers=http://127.0.0.1:2379 --cert-dir={folder} --token-auth-file={folder}/tokens"
+        f"kube-apiserver --etcd-servers=http://127.0.0.1:2379 --cert-dir={folder}"
+        f" --token-auth-file={folder}/tokens"
         f" --service-account-key-file={folder}/key --service-account-signing-key-file={folder}/key"
         " --service-account-issuer=test --advertise-address=10.77.0.1 --service-cluster-ip-range=10.96.0.0/24"
         " --disable-admission-plugins=ServiceAccount,StorageObjectInUseProtection",
@@ -96,7 +97,7 @@ def api_server(tmp_path_factory):
         wait_until(lambda: kubectl("get --raw /readyz", check=False), 120)
         kubectl("apply --server-side -f -", SCHEMA.read_text())
         kubectl("apply --server-side -f -", json.dumps(SERVICE_MONITOR))
-        kubectl("wait --for=condition=Established crd --all")
+        wait_until(lambda: kubectl("wait --for=condition=Established crd --all", check=False))
         kubectl("label namespace default pod-security.kubernetes.io/enforce=restricted")
         yield
 

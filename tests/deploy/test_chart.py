@@ -78,14 +78,14 @@ def test_settings_pass_through_as_they_are(tmp_path):
     given = {
         "model": odd,
         "max_batch_total_tokens": 10_000_000,
-        "served-model-name": ["x", "y"],
+        "served-model-name": ["a", "b"],
         "log-requests": False,
     }
     settings = settings_of(render({"settings": given, "frontEnd": {"gpus": 4}}), tmp_path)
     assert (settings.model, settings.max_batch_total_tokens, settings.served_model_name) == (
         odd,
         10**7,
-        ("x", "y"),
+        ("a", "b"),
     )
     assert (settings.workers, settings.launcher, settings.log_requests) == (4, "local", False)
 

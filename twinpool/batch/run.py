@@ -67,6 +67,7 @@ async def _run(runtime: Runtime, lines: Iterator[Line], results: Results, total:
             bar.update()
             await asyncio.sleep(0)  # A run of bad lines must not starve the workers' pulses.
 
+    tasks: list[asyncio.Task[None]] = []
     try:
         await service.cluster.start()
         width = min(
@@ -74,9 +75,10 @@ async def _run(runtime: Runtime, lines: Iterator[Line], results: Results, total:
         )
         every_s = 0.2 if sys.stderr.isatty() else 10
         with tqdm(total=total, initial=done, unit="request", mininterval=every_s, smoothing=0.02) as bar:
-            await asyncio.gather(*(work(bar) for _ in range(width)))
+            tasks = [asyncio.create_task(work(bar)) for _ in range(width)]
+            await asyncio.gather(*tasks)
     finally:
-        for task in asyncio.all_tasks() - {asyncio.current_task()}:
+        for task in tasks:
             task.cancel()
         await service.cluster.stop()
 

@@ -1,0 +1,78 @@
+"""`bench`."""
+
+import json
+import sys
+from typing import Any
+
+import click
+
+from twinpool.commands.flags import COUNT, Number, workload_flags, workload_from
+
+
+@click.command(params=workload_flags())
+@click.argument("urls", metavar="URL...", nargs=-1, required=True)
+@click.option(
+    "--rate",
+    type=Number(),
+    metavar="X",
+    help="Requests a second, whatever comes back.  [unset: a trace's own]",
+)
+@click.option(
+    "--concurrency",
+    type=COUNT,
+    metavar="N",
+    help="Clients that each wait for an answer.  [unset: 8, without a trace or a rate]",
+)
+@click.option("--ttft-slo-ms", type=Number(), metavar="MS", help="The target for the first token.")
+@click.option(
+    "--itl-slo-ms", type=Number(), metavar="MS", help="The target for a request's 99th-percentile gap."
+)
+@click.option(
+    "--find-goodput", is_flag=True, help="Search for the highest rate at which 90% meet the targets."
+)
+@click.option("--model", metavar="NAME", help="[unset: the first that each server lists]")
+@click.option("--api-key", metavar="KEY", envvar="TWINPOOL_API_KEY", help="Also read from TWINPOOL_API_KEY.")
+@click.option("--text", is_flag=True, help="Make prompts of words, for a server that takes no token ids.")
+@click.option(
+    "--timeout-s", type=Number(), default=600.0, metavar="S", help="For each request.  [unset: 600]"
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of a table.")
+def bench(
+    urls: tuple[str, ...], rate: float | None, concurrency: int | None, find_goodput: bool, **options: Any
+) -> None:
+    """Put a load to OpenAI-compatible servers, and compare them.
+
+    The exit status is 1 if a server answered nothing.
+    """
+    from twinpool.load import bench as benching
+    from twinpool.load.client import Endpoint
+    from twinpool.load.report import Targets
+
+    targets = Targets(options["ttft_slo_ms"], options["itl_slo_ms"])
+    open_loop = rate or find_goodput or options["burstiness"] is not None
+    if concurrency and open_loop:
+        raise click.UsageError("--concurrency excludes --rate, --burstiness and --find-goodput")
+    if find_goodput and targets == Targets():
+        raise click.UsageError("--find-goodput needs --ttft-slo-ms or --itl-slo-ms")
+    key = (options["api_key"] or "").split(",")[0].strip()
+    if not (key.isascii() and key.isprintable()):
+        raise click.UsageError("the API key has characters that a header cannot hold")
+    concurrency = concurrency or (None if open_loop or options["trace"] else 8)
+    if concurrency:
+        del options["burstiness"]
+    workload = workload_from(options, made_up_requests=100)
+    workload = workload.at_rate(rate) if rate else workload.without_times() if concurrency else workload
+    load = f"{workload.describe()}{f', from {concurrency} client(s)' if concurrency else ''}"
+    click.echo(
+        "\n".join([f"Workload: {load}.", *(f"Note: {note}." for note in workload.notes)]),
+        err=options["as_json"],
+    )
+    endpoints = [Endpoint(url, options["model"], key, options["text"], options["timeout_s"]) for url in urls]
+    results = benching.bench(endpoints, workload, targets, concurrency, find_goodput)
+    if options["as_json"]:
+        said = {"workload": load, "notes": workload.notes, "results": [each.as_json() for each in results]}
+        click.echo(json.dumps(said, indent=2))
+    else:
+        click.echo(f"\n{benching.side_by_side(results, targets)}")
+    if not all(each.summary.ttft_ms for each in results):
+        sys.exit(1)

@@ -1,0 +1,162 @@
+"""The flags that several commands share: settings, and where a workload comes from."""
+
+import math
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from twinpool import logs
+from twinpool.settings import ABOUT, LISTS, Settings, flag
+from twinpool.settings_reference import metavar, value_types, when_unset
+from twinpool.settings_sources import Given, load_settings
+
+if TYPE_CHECKING:
+    from twinpool.load.workload import Workload
+
+FOR_PORTS = ("host", "port", "grpc_port", "api_key", "client_timeout_s")
+COUNT = click.IntRange(1, 1_000_000)
+
+
+class Number(click.FloatRange):
+    def __init__(self, least: float = 1e-6, most: float = 1e8) -> None:
+        super().__init__(least, most)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if math.isnan(number := super().convert(value, param, ctx)):
+            self.fail(f"{value!r} is not a number.", param, ctx)
+        return number
+
+    def _describe_range(self) -> str:
+        return f"{self.min:g} to {self.max:g}"
+
+
+def setting_flags(
+    shown: Callable[[str], bool] = lambda name: True, without: Collection[str] = ()
+) -> list[click.Parameter]:
+    """Each spelling is an option of its own, so that two which disagree can be named."""
+    text = "A YAML file whose keys are the flags of `twinpool serve`. Flags win."
+    options: list[click.Parameter] = [click.Option(["--config"], type=Path, metavar="FILE", help=text)]
+    for name, about in ABOUT.items():
+        if name in without:
+            continue
+        also = f" Also {', '.join(map(flag, about.also))}." if about.also else ""
+        common: dict[str, Any] = {
+            "help": f"{about.text}{also}  [unset: {when_unset(name)}]",
+            "hidden": not shown(name),
+        }
+        if value_types(name) == (bool,):
+            options.append(click.Option([f"{flag(name)}/{flag('no_' + name)}"], default=None, **common))
+        else:
+            options.append(
+                click.Option([flag(name)], metavar=metavar(name), multiple=name in LISTS, **common)
+            )
+        options += [click.Option([flag(spelling)], hidden=True) for spelling in about.also]
+    return options
+
+
+def settings_from(options: dict[str, Any], model: str | None = None) -> Settings:
+    """Takes the settings' flags out of `options`."""
+    spellings = [each for name, about in ABOUT.items() for each in (name, *about.also) if each in options]
+    flags = [
+        Given(key, ",".join(value) if key in LISTS else str(value), flag(key))
+        for key in spellings
+        if (value := options.pop(key)) not in (None, ())
+    ]
+    settings = load_settings(
+        [*flags, *([] if model is None else [Given("model", model, "MODEL")])], options.pop("config")
+    )
+    logs.configure(settings.log_format)
+    return settings
+
+
+def workload_flags(prompts: bool = True, arrivals: bool = True) -> list[click.Parameter]:
+    def option(name: str, text: str, **how: Any) -> click.Option:
+        return click.Option([name], help=text, **how)
+
+    lengths = "512, or a range such as 128-1024, or a median and sigma such as 512~0.8."
+    options: list[click.Parameter] = [
+        option(
+            "--trace",
+            "A CSV or JSONL file of times and lengths. Several play one after the other.",
+            type=Path,
+            metavar="FILE",
+            multiple=True,
+        ),
+        option(
+            "--columns",
+            "The trace's columns, if their names are not recognised.",
+            metavar="TIME,INPUT,OUTPUT",
+        ),
+        option(
+            "--time-unit",
+            "Of the trace's numeric times.",
+            type=click.Choice(["s", "ms", "us", "ns", "days"], case_sensitive=False),
+        ),
+        option("--input-tokens", f"In place of a file: {lengths}  [unset: 512]", metavar="LENGTHS"),
+        option("--output-tokens", "The same for answers.  [unset: 128]", metavar="LENGTHS"),
+        option("--requests", "How many to take, or to make up.", type=COUNT, metavar="N"),
+        option(
+            "--skip",
+            "How many of the file's first requests to leave out.",
+            type=click.IntRange(0, 10**6),
+            default=0,
+            metavar="N",
+        ),
+        option(
+            "--scale-lengths",
+            "Multiplies every length, for a smaller machine.",
+            type=Number(1e-4, 100),
+            default=1.0,
+            metavar="X",
+        ),
+        option("--seed", "For lengths and arrivals.", type=int, default=0, metavar="N"),
+    ]
+    if prompts:
+        options.insert(
+            1, option("--prompts", "A JSONL file of real prompts or messages.", type=Path, metavar="FILE")
+        )
+    if arrivals:
+        text = "Random arrivals in place of a trace's own: 0 is even, 1 is Poisson, more is bursty."
+        options.append(option("--burstiness", text, type=Number(0, 10), metavar="X"))
+    return options
+
+
+def workload_from(options: dict[str, Any], made_up_requests: int) -> "Workload":
+    """It has times unless it is a single request. Those that are made up come one a second."""
+    from twinpool.load.traces import TraceFormat, read_prompts, read_trace
+    from twinpool.load.workload import of_lengths, one_after_another
+
+    traces, prompts, count, skip, seed = map(options.get, ("trace", "prompts", "requests", "skip", "seed"))
+    inputs, outputs, burstiness = map(options.get, ("input_tokens", "output_tokens", "burstiness"))
+    if sum(map(bool, (traces, prompts, inputs))) > 1 or (traces and outputs):
+        raise click.UsageError("give a trace, or prompts, or lengths, and only one of them")
+    limit, skip, seed = count and count + (skip or 0), skip or 0, seed or 0
+    if traces:
+        columns = tuple(options["columns"].split(",")) if options["columns"] else None
+        if columns and len(columns) != 3:
+            raise click.UsageError(
+                "--columns takes three names: the time's, the prompt length's and the answer length's"
+            )
+        told = TraceFormat(columns, options["time_unit"])
+        workload = one_after_another(
+            [read_trace(path, told, limit).with_ties_spread(seed) for path in traces]
+        )
+    elif prompts:
+        workload = read_prompts(
+            prompts, of_lengths("1", outputs or "128", 1, seed).items[0].output_tokens, limit
+        )
+    else:
+        workload = of_lengths(inputs or "512", outputs or "128", limit or made_up_requests + skip, seed)
+    workload = workload.slice(skip, count).scale_lengths(options["scale_lengths"])
+    if (
+        "burstiness" in options
+        and len(workload.items) > 1
+        and (burstiness is not None or not workload.rate_rps)
+    ):
+        rate_rps = workload.rate_rps or 1.0
+        workload = workload.with_random_arrivals(1.0 if burstiness is None else burstiness, seed).at_rate(
+            rate_rps
+        )
+    return workload

@@ -1,0 +1,191 @@
+"""`plan`, and `profile`, which measures what it plans with."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from engine.errors import SetupError
+from twinpool.commands.flags import (
+    FOR_PORTS,
+    Number,
+    setting_flags,
+    settings_from,
+    workload_flags,
+    workload_from,
+)
+from twinpool.settings import Settings
+
+if TYPE_CHECKING:
+    from engine.models.spec import ModelSpec
+
+_SHOWN = (
+    "ttft_slo_ms",
+    "itl_slo_ms",
+    "mode",
+    "prefill_workers",
+    "max_num_batched_tokens",
+    "max_num_seqs",
+    "max_model_len",
+)
+_HARDWARE = click.Choice(["a100", "h100", "h200", "l40s"], case_sensitive=False)
+_LINKS = click.Choice(["nvlink", "pcie", "infiniband", "ethernet"], case_sensitive=False)
+_HUB_NAMES = {
+    "llama-3.1-8b": "meta-llama/Llama-3.1-8B-Instruct",
+    "llama-3.1-70b": "meta-llama/Llama-3.1-70B-Instruct",
+    "qwen3-0.6b": "Qwen/Qwen3-0.6B",
+}
+
+
+@click.command(
+    params=[*workload_flags(prompts=False), *setting_flags(_SHOWN.__contains__, without=FOR_PORTS)]
+)
+@click.argument("model_argument", metavar="[MODEL]", required=False)
+@click.option("--hardware", type=_HARDWARE, help="Take costs from this GPU's data sheet.")
+@click.option("--profile", type=Path, metavar="FILE", help="Take costs from a file of `twinpool profile`.")
+@click.option(
+    "--link", type=_LINKS, help="[unset: the GPU's own up to 8 GPUs and InfiniBand beyond, or the profile's]"
+)
+@click.option("--gpus", type=click.IntRange(1, 1024), metavar="N", help="Workers to lay out.")
+@click.option(
+    "--rate",
+    type=Number(),
+    metavar="X",
+    help="Requests a second. Alone, finds the fewest GPUs; with --gpus, runs each layout once at it.",
+)
+@click.option(
+    "--output",
+    type=Path,
+    default="twinpool-plan.yaml",
+    metavar="FILE",
+    help="The winner's config file. Its Helm values go beside it.  [unset: twinpool-plan.yaml]",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of a table.")
+def plan(
+    model_argument: str | None,
+    hardware: str | None,
+    profile: Path | None,
+    link: str | None,
+    gpus: int | None,
+    rate: float | None,
+    output: Path,
+    **options: Any,
+) -> None:
+    """Simulate each way to lay out some GPUs, and rank them by goodput. It needs no GPU.
+
+    MODEL is a hub name, a folder or a built-in shape such as llama-3.1-8b. It takes every flag of `serve`.
+    """
+    settings = settings_from(options, model_argument)
+    from cluster.layout import Wishes
+    from cluster.worker_config import Knobs
+    from engine.host import usable_cores
+    from twinpool.load.report import Targets
+    from twinpool.planning import planner
+    from twinpool.planning.answer import Answer
+    from twinpool.planning.hardware import from_data_sheet, link_bytes_per_s
+    from twinpool.planning.profile import Profile
+    from twinpool.written import check_writable, given_settings
+
+    gpus = gpus or settings.part(Wishes).count
+    for wanted, given in (
+        ("either --hardware or --profile", bool(hardware) != bool(profile)),
+        ("--gpus or --rate", gpus or rate),
+        ("--ttft-slo-ms and --itl-slo-ms", settings.ttft_slo_ms and settings.itl_slo_ms),
+        ("--trace, or --input-tokens and --output-tokens", options["trace"] or options["input_tokens"]),
+    ):
+        if not given:
+            raise click.UsageError(f"give {wanted}")
+    values = output.with_name(f"{output.stem}-values.yaml")
+    for path in (output, values):
+        check_writable(path)
+    workload = workload_from(options, made_up_requests=2000)
+    if not 1 < len(workload.items) <= planner.MAX_SIMULATED:
+        raise SetupError(
+            f"the workload has {len(workload.items):,} request(s); "
+            f"take 2 to {planner.MAX_SIMULATED:,} with --requests"
+        )
+    measured, spec = Profile.read(profile) if profile else None, _spec(settings)
+    if measured and measured.spec != spec:
+        raise SetupError(f"{profile} is not of {settings.model}: it has {measured.basis}")
+    if measured and link:
+        measured = replace(
+            measured,
+            link_bytes_per_s=link_bytes_per_s(link, None),
+            basis=f"{measured.basis}, and {link}'s data sheet",
+        )
+
+    def question_for(workers: int) -> planner.Question:
+        costs = measured or from_data_sheet(spec, hardware or "", link, workers)
+        prefill = settings.prefill_workers or (
+            workers - settings.decode_workers if settings.decode_workers else None
+        )
+        targets = Targets(settings.ttft_slo_ms, settings.itl_slo_ms)
+        return planner.Question(costs, workload, targets, settings.part(Knobs), settings.mode, prefill)
+
+    with planner.processes(usable_cores()) as each:
+        workers = gpus or planner.fewest_workers(question_for, rate or 0, each)
+        if not workers:
+            raise SetupError(
+                f"no number of GPUs up to {planner.MAX_WORKERS} meets the targets at {rate:g} a second; "
+                "with --gpus, the table shows which target is missed"
+            )
+        question = question_for(workers)
+        answer = Answer(question, workers, planner.rank(question, workers, rate if gpus else None, each))
+    if not answer.candidates:
+        raise SetupError(f"{workers} GPU(s) cannot be divided into those pools")
+    lead = "" if gpus else f"The fewest GPUs for {rate:g} requests a second: {workers}.\n"
+    click.echo(json.dumps(answer.as_json(), indent=2) if options["as_json"] else lead + answer.text())
+    if answer.candidates[0].goodput_rps != 0:
+        real = (
+            {"model": _HUB_NAMES.get(settings.model.lower(), settings.model)}
+            if settings.load_format != "dummy"
+            else {}
+        )
+        answer.write(output, values, given_settings(settings) | real)
+        click.echo(f"Wrote {output} for `twinpool serve --config`, and {values} for Helm.", err=True)
+
+
+@click.command(
+    params=setting_flags(
+        ("mode", "workers", "device", "dtype", "load_format", "cpu_threads").__contains__, FOR_PORTS
+    )
+)
+@click.argument("model_argument", metavar="[MODEL]", required=False)
+@click.option(
+    "--seconds", type=Number(1, 3600), default=60.0, metavar="S", help="How long to time steps.  [unset: 60]"
+)
+@click.option(
+    "--output",
+    type=Path,
+    default="twinpool-profile.json",
+    metavar="FILE",
+    help="[unset: twinpool-profile.json]",
+)
+def profile(model_argument: str | None, seconds: float, output: Path, **options: Any) -> None:
+    """Measure what MODEL's steps cost on this machine, for `plan`.
+
+    It takes every flag of `serve`. Workers that will share cores should be measured sharing them.
+    """
+    settings = settings_from(options, model_argument)
+    from twinpool.planning.measure import measure
+    from twinpool.written import check_writable
+
+    check_writable(output, ours='{"format"')
+    measured = measure(settings, seconds)
+    output.write_text(measured.text(), "utf-8")
+    click.echo(f"Wrote {output}: {measured.basis}.")
+
+
+def _spec(settings: Settings) -> "ModelSpec":
+    from engine import collector
+
+    with collector.paused():
+        from engine.models.config import built_in_spec, read_spec
+        from engine.models.dummy import is_built_in
+        from engine.models.files import fetch_description
+
+        if is_built_in(settings.model):
+            return built_in_spec(settings.model.lower())
+        return read_spec(fetch_description(settings.model))

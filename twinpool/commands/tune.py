@@ -1,0 +1,100 @@
+"""`tune`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from engine.errors import SetupError
+from twinpool.commands.flags import (
+    FOR_PORTS,
+    Number,
+    setting_flags,
+    settings_from,
+    workload_flags,
+    workload_from,
+)
+
+_SHOWN = ("itl_slo_ms", "ttft_slo_ms", "gpu_memory_utilization", "max_model_len", "dtype", "load_format")
+_SWEPT = ("max_num_seqs", "max_num_batched_tokens")
+# On a CPU, and on a GPU.
+_BATCH_SIZES = ((2, 4, 8, 16, 32, 64), (16, 32, 64, 128, 256, 512))
+_BUDGETS = ((32, 64, 128, 512), (512, 1024, 2048, 8192))
+
+
+def _numbers(context: click.Context, param: click.Parameter, text: str | None) -> list[int]:
+    return [click.IntRange(1, 65536)(each, param, context) for each in text.split(",")] if text else []
+
+
+@click.command(
+    params=[*workload_flags(arrivals=False), *setting_flags(_SHOWN.__contains__, (*FOR_PORTS, *_SWEPT))]
+)
+@click.argument("model_argument", metavar="[MODEL]", required=False)
+@click.option("--latency-slo-ms", type=Number(), metavar="MS", help="A target for a request's whole time.")
+@click.option("--min-tokens-per-s", type=Number(), metavar="X", help="The least output that will do.")
+@click.option(
+    "--batch-sizes", callback=_numbers, metavar="N,N", help="[unset: 2 to 64 on a CPU, 16 to 512 on a GPU]"
+)
+@click.option(
+    "--token-budgets",
+    callback=_numbers,
+    metavar="N,N",
+    help="[unset: 32 to 512 on a CPU, 512 to 8192 on a GPU]",
+)
+@click.option(
+    "--output", type=Path, default="twinpool-tuned.yaml", metavar="FILE", help="[unset: twinpool-tuned.yaml]"
+)
+def tune(
+    model_argument: str | None, batch_sizes: list[int], token_budgets: list[int], output: Path, **options: Any
+) -> None:
+    """Find the batch size and token budget that give the most tokens on this machine.
+
+    Each latency target is for the 99th percentile, and --gpu-memory-utilization is the memory limit, on a
+    CPU too. It takes every flag of `serve`. The exit status is 1 if no setting will do.
+    """
+    settings = settings_from(options, model_argument)
+    from cluster.layout import Wishes, plan_layout
+    from twinpool import tuning
+    from twinpool.load.own_server import OWN_USE
+    from twinpool.runtime import open_runtime
+    from twinpool.written import check_writable, given_settings, write_yaml
+
+    bounds = tuning.Bounds(
+        settings.itl_slo_ms, settings.ttft_slo_ms, options["latency_slo_ms"], options["min_tokens_per_s"]
+    )
+    if not (bounds.itl_slo_ms or bounds.ttft_slo_ms or bounds.latency_slo_ms):
+        raise click.UsageError("give a latency target: --itl-slo-ms, --ttft-slo-ms or --latency-slo-ms")
+    check_writable(output)
+    workload = workload_from(
+        options | {"requests": options["requests"] or tuning.SAMPLE_REQUESTS}, 0
+    ).without_times()
+    click.echo(
+        "\n".join([f"Workload: {workload.describe()}.", *(f"Note: {note}." for note in workload.notes)])
+    )
+    with open_runtime(settings.model_copy(update=OWN_USE)) as runtime:
+        layout = plan_layout(settings.part(Wishes), runtime.launcher.nodes(), fill=False)
+        on_gpu = layout.device == "cuda"
+        tuner = tuning.Tuner(runtime, workload, bounds)
+        trials = tuning.sweep(
+            tuner.trial, batch_sizes or _BATCH_SIZES[on_gpu], token_budgets or _BUDGETS[on_gpu]
+        )
+    if not trials:
+        raise click.UsageError("every token budget is smaller than every batch size")
+    click.echo(f"\n{tuning.trials_table(trials)}\n")
+    if not (best := tuning.best_of(trials)):
+        near = tuning.nearest_miss(trials) or trials[0]
+        raise SetupError(
+            f"no setting will do. The nearest is batch size {near.batch_size} "
+            f"with budget {near.token_budget}: {near.verdict}"
+        )
+    clients = best.batch_size * sum(seat.role != "prefill" for seat in layout.seats)
+    found = (
+        f"Batch size {best.batch_size} with budget {best.token_budget} gives "
+        f"{best.tokens_per_s:,.1f} tokens a second to {clients} clients."
+    )
+    remark = " ".join([found, *tuning.what_bounded(best, trials)])
+    chosen = {"max-num-seqs": best.batch_size, "max-num-batched-tokens": best.token_budget}
+    if bounds.ttft_slo_ms or bounds.latency_slo_ms:  # A queue would add to both.
+        chosen["max-concurrent-requests"] = clients
+    write_yaml(output, "tune", remark, given_settings(settings) | chosen)
+    click.echo(f"{remark}\nWrote {output} for `twinpool serve --config`.")

@@ -1,0 +1,1 @@
+"""Workloads, and a client that puts them to any OpenAI-compatible server."""

@@ -1,0 +1,146 @@
+"""What `twinpool plan` says and writes."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from twinpool.load.report import table
+from twinpool.planning.planner import MAX_SIMULATED, PRECISION, Candidate, Question
+from twinpool.planning.simulator import limits_of
+from twinpool.written import write_yaml
+
+FRONT_END_TOKENS_PER_S = 20_000  # What docs/performance.md shows one to carry.
+_CHART_OWNS = ("host", "port", "grpc-port", "shutdown-grace-s", "launcher")
+_COUNTS = ("workers", "prefill-workers", "decode-workers")
+
+
+@dataclasses.dataclass(frozen=True)
+class Answer:
+    question: Question
+    workers: int
+    candidates: list[Candidate]  # Best first.
+
+    @property
+    def notes(self) -> list[str]:
+        question, best = self.question, self.candidates[0]
+        notes, requests = list(question.workload.notes), len(question.workload.items)
+        if refused := best.summary.errors.get("longer than the context"):
+            notes.append(f"{refused / best.summary.requests:.1%} of requests are too long, and so misses")
+        if best.goodput_rps and (copies := question.copies_at(best.goodput_rps)) > 1:
+            notes.append("the workload is repeated where a rate would finish it before queues could build")
+            if copies * requests > MAX_SIMULATED:
+                notes.append(
+                    f"even {MAX_SIMULATED:,} requests make a short run at this rate, so goodput is optimistic"
+                )
+        if best.goodput_rps == 0:
+            notes.append("no layout meets the targets at any rate; the figures are of a nearly idle cluster")
+        tokens_per_s = best.rate_rps * question.workload.mean_tokens[1]
+        if tokens_per_s > FRONT_END_TOKENS_PER_S:
+            notes.append(
+                f"{best.rate_rps:,.1f} requests a second are {tokens_per_s:,.0f} tokens, more than the "
+                f"{FRONT_END_TOKENS_PER_S:,} that one front end is known to carry: divide the workers among "
+                f"{-(-int(tokens_per_s) // FRONT_END_TOKENS_PER_S)} releases behind one Service"
+            )
+        return notes
+
+    def as_json(self) -> dict[str, Any]:
+        profile = self.question.profile
+        return {
+            "simulated": True,
+            "costs": {"measured": profile.measured, "basis": profile.basis},
+            "workload": self.question.workload.describe(),
+            "gpus": self.workers,
+            "notes": self.notes,
+            "candidates": [
+                {
+                    "mode": (wishes := each.deployment.wishes).mode,
+                    "workers": self.workers,
+                    "prefill_workers": wishes.prefill_workers or 0,
+                    "decode_workers": wishes.decode_workers or 0,
+                    "max_num_batched_tokens": self._budget(each),
+                    "goodput_rps": each.goodput_rps,
+                    "rate_rps": each.rate_rps,
+                    **dataclasses.asdict(each.summary),
+                }
+                for each in self.candidates
+            ],
+        }
+
+    def text(self) -> str:
+        searched = self.candidates[0].goodput_rps is not None
+        rows = [
+            [
+                "layout",
+                "budget",
+                "goodput/s" if searched else "rate/s",
+                "met",
+                "first token p50/p90, ms",
+                "gap p50/p99, ms",
+            ]
+        ]
+        for each in self.candidates:
+            ttft, gap, rate = (
+                each.summary.ttft_ms,
+                each.summary.gap_ms,
+                each.goodput_rps if searched else each.rate_rps,
+            )
+            rows.append(
+                [
+                    self._name(each),
+                    str(self._budget(each)),
+                    f"{rate:,.3g}" if (rate or 0) < 100 else f"{rate:,.0f}",
+                    f"{each.summary.attainment:.1%}",
+                    f"{ttft.p50:,.0f} / {ttft.p90:,.0f}" if ttft else "-",
+                    f"{gap.p50:,.1f} / {gap.p99:,.1f}" if gap else "-",
+                ]
+            )
+        lines = [
+            f"Simulated, with costs from {self.question.profile.basis}.",
+            f"Workload: {self.question.workload.describe()}.",
+        ]
+        precision = [f"goodput is found to within {PRECISION:.0%}, so closer layouts are tied"] * searched
+        return "\n".join(
+            [*lines, "", table(rows), "", *(f"Note: {note}." for note in self.notes + precision)]
+        )
+
+    def write(self, config: Path, values: Path, given: dict[str, Any]) -> None:
+        """`given` are the user's own settings, which the winner's are added to."""
+        best, profile = self.candidates[0], self.question.profile
+        wishes, budget = best.deployment.wishes, best.deployment.knobs.max_num_batched_tokens
+        pools = {"prefill": wishes.prefill_workers, "decode": wishes.decode_workers}
+        settings = {name: value for name, value in given.items() if name not in _COUNTS} | {
+            "mode": wishes.mode
+        }
+        settings |= {"max-num-batched-tokens": budget} if budget else {}
+        counts = {f"{role}-workers": size for role, size in pools.items() if size} or {
+            "workers": self.workers
+        }
+        remark = (
+            f"{self._name(best)}: {best.summary.attainment:.0%} of requests meet the targets at "
+            f"{best.rate_rps:.4g} a second. Simulated, with costs from {profile.basis}."
+        )
+        write_yaml(config, "plan", remark, settings | counts)
+
+        shape = {"cpus": 8, "memory": "48Gi", "gpus": 1} if profile.gpu_bytes else {}
+        chart: dict[str, Any] = {
+            "settings": {name: value for name, value in settings.items() if name not in _CHART_OWNS}
+        }
+        if self.workers == 1:
+            chart |= {"topology": "single-node", "frontEnd": shape}
+        else:  # Colocated workers take no notice of their group's role.
+            sizes = pools if wishes.prefill_workers else {"prefill": 0, "decode": self.workers}
+            groups = {role: {"replicas": size, **shape} for role, size in sizes.items()}
+            chart |= {"topology": "cluster", "workerGroups": groups}
+        write_yaml(values, "plan", remark, chart)
+
+    def _name(self, candidate: Candidate) -> str:
+        wishes = candidate.deployment.wishes
+        if wishes.mode == "colocated":
+            return f"{self.workers} colocated"
+        return f"{wishes.prefill_workers} prefill + {wishes.decode_workers} decode"
+
+    def _budget(self, candidate: Candidate) -> int:
+        role: Any = "colocated" if candidate.deployment.wishes.mode == "colocated" else "prefill"
+        return limits_of(self.question.profile, candidate.deployment.knobs, role)[
+            0
+        ].step.max_num_batched_tokens

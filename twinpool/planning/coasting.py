@@ -1,0 +1,94 @@
+"""Spares the simulator the work of giving each steady stream its token in each step.
+
+A stream that only decodes is set aside and counted, and put back for its last token, or as soon as
+blocks run short. Every decision is still the real role's, and comes out as it would have.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from decode_worker.reservations import Output
+from decode_worker.role import DecodeRole
+from engine.scheduling.scheduler import Scheduler
+from engine.scheduling.sequence import Rank, Sequence
+
+
+@dataclass(slots=True)
+class _Coast:
+    sequence: Sequence
+    first_step: int
+    phase: int | None  # It needs a block in each step of this number, modulo the block size.
+
+
+class CoastingDecodeRole(DecodeRole):
+    def __init__(
+        self, scheduler: Scheduler, reservation_timeout_s: float, emit: Callable[[Output], None]
+    ) -> None:
+        super().__init__(scheduler, reservation_timeout_s, emit)
+        self.step = 0  # The number of the one that is planned next.
+        self.coasting: dict[int, _Coast] = {}
+        self.context_tokens = 0  # Of the coasting streams, in the step just planned.
+        self.on_wake: Callable[[Sequence, int], None] = lambda sequence, tokens: None
+        self._due: defaultdict[int, list[_Coast]] = defaultdict(list)
+        self._growing = [0] * scheduler.block_size
+        self._blocks: list[int] = []  # Taken for coasting streams, and handed out when they wake.
+
+    def coast(self, sequence: Sequence) -> bool:
+        """For a running stream, between two steps."""
+        steps, size = sequence.final_length - len(sequence.tokens) - 1, self._scheduler.block_size
+        if steps < 2 or self._scheduler.limits.sliding_window:
+            return False
+        room = len(sequence.blocks) * size - sequence.computed_tokens
+        coast = _Coast(sequence, self.step, (self.step + room) % size if room < steps else None)
+        if coast.phase is not None:
+            if room >= size:
+                return False
+            self._growing[coast.phase] += 1
+        self.coasting[sequence.id] = coast
+        self._due[self.step + steps].append(coast)
+        self.context_tokens += sequence.computed_tokens
+        sequence.computed_tokens += 1  # So that it does not look as if it needed recomputing.
+        return True
+
+    @property
+    def only_coasts(self) -> bool:
+        """Whether the next step would involve no decision."""
+        blocks = self._growing[self.step % len(self._growing)]
+        idle = len(self.running) == len(self.coasting) and not self.waiting
+        return idle and self.step not in self._due and blocks <= self._scheduler.pool.free
+
+    def schedule_streams(self, give_way: Callable[[Rank], bool]) -> None:
+        scheduler, phase = self._scheduler, self.step % len(self._growing)
+        for coast in self._due.pop(self.step, ()):
+            if self.coasting.get(coast.sequence.id) is coast:
+                self._wake(coast)
+        if self._growing[phase] + len(self.running) - len(self.coasting) > scheduler.pool.free:
+            for coast in list(self.coasting.values()):
+                self._wake(coast)
+        if not self.coasting:
+            return super().schedule_streams(give_way)
+        everyone, self.running = self.running, [each for each in self.running if each.id not in self.coasting]
+        awake_context = sum(each.computed_tokens + 1 for each in self.running if each.remaining_tokens == 1)
+        super().schedule_streams(give_way)
+        self.running = everyone
+        return self.open_step(scheduler.budget.streams, awake_context)
+
+    def open_step(self, awake_streams: int = 0, awake_context_tokens: int = 0) -> None:
+        if blocks := self._growing[self.step % len(self._growing)]:
+            self._blocks += self._scheduler.pool.take(blocks) or ()
+        self.context_tokens += len(self.coasting)
+        self._scheduler.budget.open(
+            awake_streams + len(self.coasting), awake_context_tokens + self.context_tokens
+        )
+
+    def _wake(self, coast: _Coast) -> None:
+        sequence, tokens = self.coasting.pop(coast.sequence.id).sequence, self.step - coast.first_step
+        sequence.tokens += [sequence.tokens[-1]] * tokens
+        sequence.computed_tokens = sequence.written_tokens = len(sequence.tokens) - 1
+        self.context_tokens -= sequence.computed_tokens
+        if coast.phase is not None:
+            self._growing[coast.phase] -= 1
+            for _ in range(self._scheduler.blocks_for(sequence.computed_tokens) - len(sequence.blocks)):
+                sequence.blocks.append(self._blocks.pop())
+        self.on_wake(sequence, tokens)

@@ -1,0 +1,290 @@
+"""Runs a workload through the real router, roles, scheduler and hand-off protocol.
+
+Only the model and the wires are stood in for: a step takes what the profile says, a transfer takes
+its bytes over the link's speed, and a message takes no time.
+"""
+
+import heapq
+import math
+import random
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import Any
+
+from cluster.layout import Node, Wishes, plan_layout
+from cluster.limits import Derivation
+from cluster.messages import Command, Ready, Role
+from cluster.records import Member, Timeline
+from cluster.router import Deliver, Router, Send
+from cluster.worker_config import Knobs
+from cluster.worker_policy import WorkerLimits, WorkerPolicy
+from engine.memory import MemoryBudget
+from engine.scheduling.blocks import BLOCK_SIZE
+from engine.scheduling.budget import Spent
+from engine.scheduling.plan import Plan
+from engine.scheduling.request import Request, Sample, Token
+from engine.scheduling.sequence import Sequence
+from kvtransfer.protocol import LAYER_GROUPS, Connect, Disconnect, LinkUp, Transfer, TransferEnded
+from twinpool.load.report import ATTAINMENT, Summary, Tally, Targets
+from twinpool.load.workload import Item, Workload
+from twinpool.planning.coasting import CoastingDecodeRole
+from twinpool.planning.profile import Profile
+
+_SAMPLE = Sample(0)
+_BLOCKS_PER_REQUEST = 32  # At least, on average. Long requests get larger blocks, which are quicker to count.
+_OWN_TOKENS = 1 << 31  # Ids from here stand for text that no other prompt has.
+
+
+@dataclass(frozen=True)
+class Deployment:
+    wishes: Wishes
+    knobs: Knobs
+
+
+@dataclass(slots=True)
+class _Client:
+    item: Item
+    arrived_s: float
+    first_token_s: float = 0.0
+    last_token_s: float = 0.0
+    late_gaps: int = 0
+
+
+@dataclass(eq=False)
+class _Worker:
+    member: Member
+    policy: WorkerPolicy
+    decode: CoastingDecodeRole
+    step_ends_s: float | None = None  # None between steps.
+    last_step_ended_s: float = 0.0
+    late_steps: int = 0
+    alarm_s: float | None = None
+    port_free_s: float = 0.0
+    transfers: dict[int, deque[tuple[Transfer, float]]] = field(default_factory=dict)  # By link.
+
+
+def limits_of(profile: Profile, knobs: Knobs, role: Role) -> tuple[WorkerLimits, int]:
+    """As a real worker derives them, with the longest request."""
+    tokens = knobs.max_batch_total_tokens or profile.kv_tokens
+    derivation = Derivation(
+        replace(knobs, max_batch_total_tokens=tokens), profile.spec, role, profile.gpu_bytes
+    )
+    room = MemoryBudget((tokens + BLOCK_SIZE) * profile.kv_bytes_per_token, 0, 0, 0, 0, 0, utilization=1.0)
+    step = derivation.step_limits(profile.belief)
+    return derivation.worker_limits(
+        step, room, BLOCK_SIZE * profile.kv_bytes_per_token
+    ), derivation.max_model_len
+
+
+class Simulation:
+    """`exact` gives up both shortcuts: coasting, and blocks larger than the real ones."""
+
+    def __init__(
+        self,
+        profile: Profile,
+        deployment: Deployment,
+        workload: Workload,
+        targets: Targets,
+        exact: bool = False,
+    ) -> None:
+        self._profile, self._items, self._exact = profile, workload.items, exact
+        self._router, self._tally, self._rng = Router(), Tally(targets), random.Random(0)
+        self._now_s, self._order = 0.0, count()
+        self._agenda: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
+        self._clients: dict[int, _Client] = {}  # By handle.
+        self._workers: dict[str, _Worker] = {}
+        self._stirred: dict[_Worker, None] = {}
+        self._shares_text = any(item.block_ids for item in workload.items)
+        self._max_model_len = math.inf
+        mean_tokens = sum(workload.mean_tokens)
+        coarse = not exact and not profile.spec.sliding_window
+        doublings = int(math.log2(max(1, mean_tokens / _BLOCKS_PER_REQUEST / BLOCK_SIZE))) * coarse
+        self._block_size = min(BLOCK_SIZE << doublings, 256)
+        layout = plan_layout(deployment.wishes, [Node("", "", 1, 0, True)], fill=False)
+        for seat in layout.seats:
+            self._add_worker(seat.worker_id, seat.role, deployment.knobs, layout.links_of(seat))
+        self._settle()
+
+    def run(self, stretch: float = 1.0, give_up: bool = False) -> Summary:
+        """Arrivals are `stretch` times as far apart. With `give_up`, it stops once too many have missed."""
+        allowed = (1 - ATTAINMENT) * len(self._items) + 1e-9 if give_up else math.inf
+        for item in self._items:
+            self._run_until(stretch * item.arrival_s)
+            if self._tally.missed > allowed:
+                self._tally.errors["not simulated"] = len(self._items) - self._tally.met - self._tally.missed
+                break
+            self._now_s = stretch * item.arrival_s
+            self._arrive(item)
+            self._settle()
+        else:
+            self._run_until(math.inf)
+        return self._tally.summary(self._now_s)
+
+    def _add_worker(self, worker_id: str, role: Role, knobs: Knobs, links: int) -> None:
+        limits, longest = limits_of(self._profile, knobs, role)
+        pool = replace(
+            limits.pool,
+            block_size=self._block_size,
+            kv_blocks=limits.pool.kv_blocks * BLOCK_SIZE // self._block_size,
+            prefix_caching=limits.pool.prefix_caching and self._shares_text,
+        )
+        fits = math.inf if pool.sliding_window else pool.kv_blocks * pool.block_size
+        self._max_model_len = min(self._max_model_len, longest, fits)
+        policy = WorkerPolicy(role, replace(limits, pool=pool), self._profile.belief, CoastingDecodeRole)
+        assert isinstance(policy.decode, CoastingDecodeRole)
+        member = Member(worker_id, role, Ready(pool.kv_blocks, longest, "", 0, "", links))
+        worker = self._workers[worker_id] = _Worker(member, policy, policy.decode)
+        policy.decode.on_wake = lambda sequence, tokens: self._woken(worker, sequence, tokens)
+        self._router.add_worker(member)
+
+    # Time
+
+    def _at(self, when_s: float, action: Callable[..., None], *arguments: Any) -> None:
+        heapq.heappush(self._agenda, (when_s, next(self._order), action, arguments))
+
+    def _run_until(self, end_s: float) -> None:
+        agenda = self._agenda
+        while agenda and agenda[0][0] <= end_s and (self._clients or end_s < math.inf):
+            self._now_s, _, action, arguments = heapq.heappop(agenda)
+            action(*arguments)
+            if self._stirred:
+                self._settle()
+
+    def _settle(self) -> None:
+        """Passes messages until none is left, and starts a step wherever there is work and none runs."""
+        while True:
+            for effect in self._router.drain():
+                if isinstance(effect, Send):
+                    self._command(self._workers[effect.worker_id], effect.command)
+                elif isinstance(effect, Deliver) and isinstance(effect.item, Token):
+                    self._deliver(effect.handle, effect.item)
+            if not self._stirred:
+                return
+            stirred, self._stirred = self._stirred, {}
+            for worker in stirred:
+                if worker.step_ends_s is None:
+                    self._start_step(worker)
+                self._flush(worker)
+
+    # Clients
+
+    def _arrive(self, item: Item) -> None:
+        if item.input_tokens + item.output_tokens > self._max_model_len:
+            self._tally.errors["longer than the context"] += 1
+            return
+        prompt: list[int] = []
+        for block_id, tokens in item.blocks():
+            prompt += [block_id] * tokens
+        prompt += [_OWN_TOKENS + next(self._order) % _OWN_TOKENS] * (item.input_tokens - len(prompt))
+        handle = self._router.submit(Request(tuple(prompt), item.output_tokens), Timeline(self._now_s))
+        self._clients[handle] = _Client(item, self._now_s - self._profile.request_s)
+
+    def _deliver(self, handle: int, token: Token) -> None:
+        client = self._clients[handle]
+        if client.first_token_s:
+            client.late_gaps += self._tally.add_gap(self._now_s - client.last_token_s)
+        else:
+            client.first_token_s = self._now_s
+            self._tally.cached_tokens += token.cached_tokens
+        client.last_token_s = self._now_s
+        if token.finish_reason:
+            item, arrived_s = self._clients.pop(handle).item, client.arrived_s
+            times_s = (client.first_token_s - arrived_s, self._now_s - arrived_s)
+            self._tally.add_request(*times_s, item.input_tokens, item.output_tokens, client.late_gaps)
+
+    # Workers
+
+    def _command(self, worker: _Worker, command: Command) -> None:
+        if isinstance(command, Connect):
+            self._router.handle(worker.member.id, LinkUp(command.link_id), self._now_s)
+        elif not isinstance(command, Disconnect):
+            worker.policy.handle(command, self._now_s)
+            self._stirred[worker] = None
+
+    def _flush(self, worker: _Worker) -> None:
+        for item in worker.policy.drain():
+            if isinstance(item, Transfer):
+                self._transfer(worker, item)
+            else:
+                self._router.handle(worker.member.id, item, self._now_s)
+
+    def _start_step(self, worker: _Worker) -> None:
+        policy, decode = worker.policy, worker.decode
+        if decode.coasting and decode.only_coasts and policy.prefill.is_idle:
+            decode.open_step()
+            plan: Plan = []
+        else:
+            plan = policy.plan(self._now_s)
+        sequences = tokens = len(decode.coasting)
+        if not plan and not sequences:
+            if (deadline_s := policy.next_deadline_s) and (
+                worker.alarm_s is None or deadline_s < worker.alarm_s
+            ):
+                worker.alarm_s = deadline_s
+                self._at(deadline_s, self._alarm, worker)
+            return
+        context, pairs = decode.context_tokens, float(decode.context_tokens)
+        for chunk in plan:
+            size = len(chunk.token_ids)
+            tokens, context, pairs = (
+                tokens + size,
+                context + chunk.position + size,
+                pairs + size * (chunk.position + (size + 1) / 2),
+            )
+        step_s = self._profile.prices.step_s(sequences + len(plan), tokens, context, pairs)
+        step_s *= self._rng.choice(self._profile.noise) if self._profile.measured else 1.0
+        worker.step_ends_s = self._now_s + step_s
+        decode.step += 1
+        self._at(worker.step_ends_s, self._end_step, worker, plan, policy.scheduler.budget.spent(), step_s)
+
+    def _end_step(self, worker: _Worker, plan: Plan, spent: Spent, step_s: float) -> None:
+        policy, decode = worker.policy, worker.decode
+        worker.step_ends_s, worker.last_step_ended_s = None, self._now_s
+        if streams := len(decode.coasting):
+            worker.late_steps += self._tally.add_gap(step_s, streams)
+            worker.member.load_tokens += streams
+        if not plan:
+            policy.learn_from(spent, step_s)
+            self._stirred[worker] = None
+            return
+        drawn = {chunk.request_id for chunk in plan if chunk.sampling}
+        policy.commit([_SAMPLE] * len(drawn), step_s, self._now_s)
+        for sequence in [each for each in decode.running if each.id in drawn]:
+            if not self._exact and decode.coast(sequence):
+                self._clients[sequence.request.arrival].late_gaps -= worker.late_steps
+        self._flush(worker)
+        self._stirred[worker] = None
+
+    def _woken(self, worker: _Worker, sequence: Sequence, tokens: int) -> None:
+        client = self._clients[sequence.request.arrival]
+        client.late_gaps, client.last_token_s = client.late_gaps + worker.late_steps, worker.last_step_ended_s
+        worker.member.load_tokens -= tokens
+        self._router.count_tokens(worker.member.id, sequence.id, tokens)
+
+    def _alarm(self, worker: _Worker) -> None:
+        worker.alarm_s, self._stirred[worker] = None, None
+
+    # Links
+
+    def _transfer(self, worker: _Worker, transfer: Transfer) -> None:
+        link = self._router.links.get(transfer.link_id)
+        assert link, "no link is cut in a simulation"
+        sender = self._workers[link.sender]
+        queue = sender.transfers.setdefault(link.id, deque())
+        if worker is sender:  # The receiver hears of it next.
+            queue.append((transfer, (worker.step_ends_s or 0.0) if transfer.during_step else 0.0))
+            return
+        sent, written_s = queue.popleft()
+        size_bytes = sent.block_count * self._block_size * self._profile.kv_bytes_per_token
+        moving_s = size_bytes / self._profile.link_bytes_per_s
+        for end in (sender, worker):
+            end.port_free_s = max(end.port_free_s, self._now_s) + moving_s
+        ends_s = max(sender.port_free_s, worker.port_free_s, written_s + moving_s / LAYER_GROUPS)
+        self._at(ends_s, self._end_transfer, (sender, worker), TransferEnded(sent.request_id, size_bytes))
+
+    def _end_transfer(self, ends: tuple[_Worker, _Worker], ended: TransferEnded) -> None:
+        for worker in ends:
+            worker.policy.handle(ended, self._now_s)
+            self._stirred[worker] = None
