@@ -26,6 +26,10 @@ class DecodeRole:
         self.preemptions = 0
         self._link_of: dict[int, int] = {}  # For waiting sequences whose KV will be sent.
 
+    @property
+    def _seated(self) -> int:
+        return len(self.running) + len(self.reservations)
+
     def submit(self, sequence: Sequence, link_id: int | None = None) -> None:
         """Queues a sequence whose KV comes over a link, or else is computed here."""
         self.waiting.push(sequence, sequence.rank)
@@ -69,8 +73,7 @@ class DecodeRole:
         """Admits in order, while that leaves a free block for each sequence to grow into."""
         while sequence := self.waiting.head():
             by_transfer = sequence.id in self._link_of
-            headroom = len(self.running) + len(self.reservations)
-            if not self._scheduler.admit(sequence, headroom, by_transfer):
+            if not self._scheduler.admit(sequence, self._seated, by_transfer):
                 return
             self.waiting.remove(sequence.id)
             if by_transfer:

@@ -26,9 +26,13 @@ _BACKLOG = 4096
 
 
 def run(settings: Settings) -> None:
-    disable_created_metrics()
     with listen(settings) as listener, open_runtime(settings) as runtime:
-        asyncio.run(serve(runtime, listener))
+        run_with(runtime, listener)
+
+
+def run_with(runtime: Runtime, listener: socket.socket) -> None:
+    disable_created_metrics()
+    asyncio.run(_serve(runtime, listener))
 
 
 def listen(settings: Settings) -> socket.socket:
@@ -50,7 +54,7 @@ def listen(settings: Settings) -> socket.socket:
     return listener
 
 
-async def serve(runtime: Runtime, listener: socket.socket) -> None:
+async def _serve(runtime: Runtime, listener: socket.socket) -> None:
     """SIGTERM lets the calls under way finish. SIGINT, or a second SIGTERM, does not."""
     settings, service, loop = runtime.settings, runtime.service(), asyncio.get_running_loop()
     terminated: asyncio.Future[str] = loop.create_future()

@@ -57,7 +57,7 @@ EVERYTHING = {
 pytestmark = [
     needs_programs("helm", "kubectl", "kube-apiserver", "etcd", "openssl"),
     needs(can_make_namespaces(), "root, for network namespaces"),
-    pytest.mark.skipif(not SCHEMA.exists(), reason="needs KubeRay's schemas in $TWINPOOL_TEST_DATA/kuberay"),
+    needs(SCHEMA.exists(), "KubeRay's schemas in $TWINPOOL_TEST_DATA/kuberay"),
 ]
 
 

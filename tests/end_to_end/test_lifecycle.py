@@ -56,7 +56,7 @@ def test_a_built_in_shape_needs_no_download_and_no_tokenizer(tmp_path, monkeypat
 
 
 class RayCluster:
-    """A head node with its own token and folders, started as docs/running.md says."""
+    """A head node with its own token and folders, started as docs/deploy.md says."""
 
     def __init__(self, folder):
         self.mark, self.port, self.dashboard = (

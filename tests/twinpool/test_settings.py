@@ -139,7 +139,7 @@ def test_the_command_ends_with_one_line(tiny_folder, tmp_path):
 
 def test_every_setting_reaches_a_component():
     in_parts = {each.name for part in (Knobs, Wishes, Terms) for each in fields(part)}
-    source = "".join(file.read_text() for file in Path(cli.__file__).parent.glob("*.py"))
+    source = "".join(file.read_text() for file in Path(cli.__file__).parent.rglob("*.py"))
     assert set(Settings.model_fields) - in_parts <= set(re.findall(r"settings\.(\w+)", source))
 
 

@@ -69,7 +69,7 @@ def read_trace(path: Path, told: TraceFormat, limit: int | None = None) -> Workl
     notes = [f"{len(rows) - len(items):,} requests with a length of 0 are left out"] * (
         len(items) < len(rows)
     )
-    notes += [f"only the first {limit:,} requests of {path.name} were read"] * (len(rows) == limit)
+    notes += [f"only the first {len(rows):,} requests of {path.name} were read"] * (len(rows) == limit)
     items.sort(key=lambda item: item.arrival_s)
     start_s = items[0].arrival_s
     return Workload(

@@ -48,14 +48,18 @@ class CoastingDecodeRole(DecodeRole):
         self.coasting[sequence.id] = coast
         self._due[self.step + steps].append(coast)
         self.context_tokens += sequence.computed_tokens
-        sequence.computed_tokens += 1  # So that it does not look as if it needed recomputing.
+        self.running.remove(sequence)
         return True
+
+    @property
+    def _seated(self) -> int:
+        return super()._seated + len(self.coasting)
 
     @property
     def only_coasts(self) -> bool:
         """Whether the next step would involve no decision."""
         blocks = self._growing[self.step % len(self._growing)]
-        idle = len(self.running) == len(self.coasting) and not self.waiting
+        idle = not self.running and not self.waiting
         return idle and self.step not in self._due and blocks <= self._scheduler.pool.free
 
     def schedule_streams(self, give_way: Callable[[Rank], bool]) -> None:
@@ -63,16 +67,13 @@ class CoastingDecodeRole(DecodeRole):
         for coast in self._due.pop(self.step, ()):
             if self.coasting.get(coast.sequence.id) is coast:
                 self._wake(coast)
-        if self._growing[phase] + len(self.running) - len(self.coasting) > scheduler.pool.free:
+        if self._growing[phase] + len(self.running) > scheduler.pool.free:
             for coast in list(self.coasting.values()):
                 self._wake(coast)
-        if not self.coasting:
-            return super().schedule_streams(give_way)
-        everyone, self.running = self.running, [each for each in self.running if each.id not in self.coasting]
-        awake_context = sum(each.computed_tokens + 1 for each in self.running if each.remaining_tokens == 1)
+        context_tokens = sum(each.computed_tokens + 1 for each in self.running if each.remaining_tokens == 1)
         super().schedule_streams(give_way)
-        self.running = everyone
-        return self.open_step(scheduler.budget.streams, awake_context)
+        if self.coasting:
+            self.open_step(scheduler.budget.streams, context_tokens)
 
     def open_step(self, awake_streams: int = 0, awake_context_tokens: int = 0) -> None:
         if blocks := self._growing[self.step % len(self._growing)]:
@@ -91,4 +92,5 @@ class CoastingDecodeRole(DecodeRole):
             self._growing[coast.phase] -= 1
             for _ in range(self._scheduler.blocks_for(sequence.computed_tokens) - len(sequence.blocks)):
                 sequence.blocks.append(self._blocks.pop())
+        self.adopt(sequence)
         self.on_wake(sequence, tokens)

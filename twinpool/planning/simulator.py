@@ -33,7 +33,7 @@ from twinpool.planning.coasting import CoastingDecodeRole
 from twinpool.planning.profile import Profile
 
 _SAMPLE = Sample(0)
-_BLOCKS_PER_REQUEST = 32  # At least, on average. Long requests get larger blocks, which are quicker to count.
+_BLOCKS_PER_REQUEST = 16  # At least, on average. Long requests get larger blocks, which are quicker to count.
 _OWN_TOKENS = 1 << 31  # Ids from here stand for text that no other prompt has.
 
 
@@ -247,7 +247,10 @@ class Simulation:
             worker.member.load_tokens += streams
         if not plan:
             policy.learn_from(spent, step_s)
-            self._stirred[worker] = None
+            if decode.only_coasts and policy.prefill.is_idle:  # There is nothing to tell the router.
+                self._start_step(worker)
+            else:
+                self._stirred[worker] = None
             return
         drawn = {chunk.request_id for chunk in plan if chunk.sampling}
         policy.commit([_SAMPLE] * len(drawn), step_s, self._now_s)

@@ -1,0 +1,104 @@
+import json
+import shutil
+
+import click
+import pytest
+import yaml
+
+from cluster.layout import Wishes
+from cluster.worker_config import Knobs
+from engine.errors import SetupError
+from engine.models.config import built_in_spec
+from tests.support.chart import render
+from twinpool import cli
+from twinpool.load.report import Targets
+from twinpool.load.workload import of_lengths
+from twinpool.planning import planner
+from twinpool.planning.hardware import from_data_sheet
+from twinpool.planning.simulator import Deployment
+from twinpool.settings_sources import load_settings
+
+LOAD = "--input-tokens 4000-12000 --output-tokens 20 --requests 150 --ttft-slo-ms 1000 --itl-slo-ms 10"
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("engine.host.usable_cores", lambda: 1)
+
+    def plan(line):
+        cli.plan.main(f"llama-3.1-8b {line}".split(), standalone_mode=False)
+        printed = capsys.readouterr().out
+        return json.loads(printed) if "--json" in line else printed
+
+    return plan
+
+
+def test_long_prompts_under_a_tight_gap_want_pools_and_the_winner_is_written(plan, tmp_path):
+    answer = plan(f"--hardware H100 --gpus 3 {LOAD} --json")
+    layouts = [
+        (each["mode"], each["prefill_workers"], each["decode_workers"]) for each in answer["candidates"]
+    ]
+    goodputs = [each["goodput_rps"] for each in answer["candidates"]]
+    assert layouts[0] == ("disaggregated", 2, 1) and set(layouts[1:]) == {
+        ("disaggregated", 1, 2),
+        ("colocated", 0, 0),
+    }
+    assert goodputs == sorted(goodputs, reverse=True) and goodputs[-1] > 0
+    assert (
+        answer["simulated"] and not answer["costs"]["measured"] and "data sheet" in answer["costs"]["basis"]
+    )
+    settings = load_settings([], tmp_path / "twinpool-plan.yaml")
+    assert (settings.model, settings.prefill_workers, settings.itl_slo_ms) == (
+        "meta-llama/Llama-3.1-8B-Instruct",
+        2,
+        10,
+    )
+    values = yaml.safe_load((tmp_path / "twinpool-plan-values.yaml").read_text())
+    assert {name: group["replicas"] for name, group in values["workerGroups"].items()} == {
+        "prefill": 2,
+        "decode": 1,
+    }
+    assert not shutil.which("helm") or ("RayCluster", "demo-twinpool") in render(values)
+
+
+def test_the_fewest_gpus_carry_the_rate_and_one_fewer_do_not(plan):
+    found = plan(f"--hardware h100 --rate 8 {LOAD} --json")
+    fewer = plan(f"--hardware h100 --gpus {found['gpus'] - 1} {LOAD} --json")
+    assert fewer["candidates"][0]["goodput_rps"] < 8 < 1.03 * found["candidates"][0]["goodput_rps"]
+
+
+def test_it_says_when_one_front_end_is_not_enough_and_when_nothing_will_do(plan, tmp_path):
+    assert "no layout meets" in plan(f"--hardware l40s --gpus 1 {LOAD.replace('150', '20')}")
+    assert not list(tmp_path.iterdir())
+    assert "3 releases" in plan(f"--hardware h200 --gpus 2 --rate 2500 --mode disaggregated {LOAD}")
+
+
+def test_a_short_workload_is_repeated_and_so_has_a_finite_goodput():
+    profile = from_data_sheet(built_in_spec("llama-3.1-8b"), "h100", None, 1)
+    workload = of_lengths("2000", "2", 5, 0).with_random_arrivals(0, 0)
+    question = planner.Question(
+        profile, workload, Targets(1000, 50), Knobs(max_num_batched_tokens=2048), "colocated"
+    )
+    (best,) = planner.rank(question, 1, None)
+    assert best.goodput_rps == pytest.approx(1 / profile.prices.step_s(1, 2000, 2000, 2e6), rel=0.08)
+    assert best.deployment == Deployment(Wishes("colocated", workers=1), question.knobs)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (f"--gpus 2 {LOAD}", "--hardware or --profile"),
+        (f"--hardware h100 {LOAD}", "--gpus or --rate"),
+        ("--hardware h100 --gpus 2 --input-tokens 5", "--ttft-slo-ms"),
+        (f"--hardware h100 --rate nan {LOAD}", "not a number"),
+        (f"--hardware l40s --link nvlink --gpus 2 {LOAD}", "no NVLink"),
+        (f"--hardware h100 --gpus 1 --mode disaggregated {LOAD}", "cannot be divided"),
+        (f"--hardware h100 --gpus 1 --output mine.yaml {LOAD}", "was not written by this command"),
+        (f"--hardware h100 --gpus 1 --output no/folder.yaml {LOAD}", "cannot write"),
+    ],
+)
+def test_a_mistake_is_named(plan, tmp_path, line, cause):
+    (tmp_path / "mine.yaml").write_text("port: 1")
+    with pytest.raises((SetupError, click.UsageError), match=cause):
+        plan(line)
