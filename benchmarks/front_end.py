@@ -97,6 +97,18 @@ def first_token_ms(port: int) -> list[float]:
     return times
 
 
+def held_up_ms(port: int) -> tuple[float, float]:
+    """How long a prompt of 600,000 characters takes, and the longest that others wait meanwhile."""
+    api, waits_s = Api(port), []
+    huge = threading.Thread(target=api.call, args=("/v1/completions", {"prompt": "Many words. " * 50_000}))
+    huge.start()
+    while huge.is_alive():
+        start_s = time.perf_counter()
+        api.health()
+        waits_s.append(time.perf_counter() - start_s)
+    return 1000 * sum(waits_s), 1000 * max(waits_s)
+
+
 async def carry(port: int, pace: int, front_end: psutil.Process) -> str:
     class Client(asyncio.Protocol):
         tokens = reads = 0
@@ -133,6 +145,11 @@ def main() -> None:
         wait_until(lambda: Api(port).health() == 200, 120)
         cuts = statistics.quantiles(first_token_ms(port), n=100)
         print(f"first token of a 130-token chat, idle: p50 {cuts[49]:.1f} ms, p99 {cuts[98]:.1f} ms")
+        print(
+            "tokenizing a huge prompt took {:.0f} ms, and others waited {:.0f} at most".format(
+                *held_up_ms(port)
+            )
+        )
         for pace in PACES:
             print(asyncio.run(carry(port, pace, psutil.Process(process.pid))))
     finally:

@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from cluster.messages import Command, Event, Reserve, StepTimed, Submit
+from cluster.messages import Cancel, Command, Event, Reserve, StepTimed, Submit
 from cluster.worker_policy import WorkerPolicy
 from engine.device import LayerProgress
 from engine.runner import Runner, Step
@@ -57,7 +57,7 @@ class Worker:
         messages = list(messages)
         for message in messages:
             if isinstance(message, Submit | Reserve):
-                self._compile_grammar(message)
+                self._runner.steerer.expect(message.request)  # Before taking the lock.
         with self._changed:
             for message in messages:
                 match message:
@@ -67,6 +67,9 @@ class Worker:
                         self.mover.disconnect(link_id)
                     case LinkUp() | LinkDown():
                         self._send([message])
+                    case Cancel(request_id):
+                        self._runner.steerer.forget(request_id)
+                        self._policy.handle(message, time.monotonic())
                     case _:
                         self._policy.handle(message, time.monotonic())
             self._flush()
@@ -101,11 +104,6 @@ class Worker:
         with self._changed:
             self._stopping = True
             self._changed.notify()
-
-    def _compile_grammar(self, message: Submit | Reserve) -> None:
-        """On the caller's thread, so that the step loop finds it ready."""
-        if (steering := message.request.sampling.steering) and steering.grammar:
-            self._runner.steerer.grammars.matcher(steering.grammar)
 
     def _commit(self, step: Step) -> None:
         samples = step.samples()

@@ -5,7 +5,7 @@ Messages go in at any time. `plan` starts a step, which `commit` or `out_of_memo
 first runs.
 """
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from cluster.messages import Cancel, Event, Notice, Reserve, Role, Started, Status, Submit, Vacate
 from decode_worker.batch_control import BatchControl
@@ -49,7 +49,7 @@ class WorkerPolicy:
         self._seats_in_memory = limits.pool.max_num_seqs
         self._good_steps = self._slow_steps = self._oom_steps = 0
         self._said: set[str] = set()
-        self._status = Status()
+        self._status = astuple(Status())
         self._unstarted: set[int] = set()
         self._vacate: Vacate | None = None
 
@@ -146,15 +146,10 @@ class WorkerPolicy:
         if self._vacate and not self.scheduler.steps_running:
             self._outbox.append(self._vacate)
             self._vacate = None
-        status = Status(
-            running=self.scheduler.seated,
-            waiting=self.prefill.waiting + len(self.decode.waiting),
-            kv_blocks_in_use=self.scheduler.pool.in_use,
-            preemptions=self.decode.preemptions,
-            oom_steps=self._oom_steps,
-        )
+        waiting, in_use = self.prefill.waiting + len(self.decode.waiting), self.scheduler.pool.in_use
+        status = (self.scheduler.seated, waiting, in_use, self.decode.preemptions, self._oom_steps)
         # Status goes first, so that whoever has seen a request end also sees its blocks free.
-        drained = [status, *self._outbox] if status != self._status else self._outbox.copy()
+        drained = [Status(*status), *self._outbox] if status != self._status else self._outbox.copy()
         self._status = status
         self._outbox.clear()
         return drained

@@ -22,15 +22,15 @@ class Grammars:
                 self._tokenizer = LLTokenizer(file.read_text("utf-8"), vocab_size, list(eos_token_ids))
             except ValueError as error:
                 self._unusable = f"llguidance cannot use the model's tokenizer: {first_line(error)}"
-        self._compiled = functools.lru_cache(_KEPT)(self._compile)
+        self._kept = functools.lru_cache(_KEPT)(self._compile)
 
     def is_marker(self, token_id: int) -> bool:
         """Whether a grammar must name the token by id, as it does not match as text."""
         return bool(self._tokenizer and self._tokenizer.is_special_token(token_id))
 
-    def matcher(self, grammar: str) -> LLMatcher:
-        """A new one, at the grammar's start. Releases the GIL. Raises `ValueError` with the cause."""
-        return self._compiled(grammar).deep_copy()
+    def compiled(self, grammar: str) -> LLMatcher:
+        """Shared, so advance only a `deep_copy`. Releases the GIL. Raises `ValueError` with the cause."""
+        return self._kept(grammar)
 
     def _compile(self, grammar: str) -> LLMatcher:
         if not self._tokenizer:

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+from llguidance import LLMatcher
 
 from engine.device import to_device
 from engine.grammars import Grammars, failure_of
@@ -23,9 +24,9 @@ _LARGEST = torch.finfo(torch.float32).max / 4  # Differences of logits stay fini
 class _State:
     """A row's changes are sparse: each touched token gets `scale(logit + bias) - penalty`."""
 
-    def __init__(self, request: Request, steering: Steering, grammars: Grammars) -> None:
+    def __init__(self, request: Request, steering: Steering, grammar: LLMatcher | None) -> None:
         self.request, self.steering, self.seen_tokens = request, steering, len(request.prompt)
-        self.matcher = grammars.matcher(steering.grammar) if steering.grammar else None
+        self.matcher = grammar.deep_copy() if grammar else None
         self.allowed = b""  # A byte for each token of the vocabulary.
         self.token_ids = array("q")
         self.biases, self.scales, self.penalties = array("f"), array("f"), array("f")
@@ -65,8 +66,17 @@ class _State:
 
 class Steerer:
     def __init__(self, grammars: Grammars | None = None) -> None:
-        self.grammars = grammars or Grammars(None, 0, ())
+        self._grammars = grammars or Grammars(None, 0, ())
+        self._ready: dict[int, LLMatcher] = {}  # By request, until its first draw.
         self._states: WeakKeyDictionary[Sequence, _State] = WeakKeyDictionary()
+
+    def expect(self, request: Request) -> None:
+        """Compiles its grammar on the caller's thread, so that the step loop need not."""
+        if grammar := self._grammar_of(request):
+            self._ready[request.id] = grammar
+
+    def forget(self, request_id: int) -> None:
+        self._ready.pop(request_id, None)
 
     def catch_up(self, chunks: list[Chunk], pending: dict[int, int]) -> dict[int, str]:
         """Readies each steered chunk's draw. Returns, by index, why a grammar cannot go on."""
@@ -75,7 +85,8 @@ class Steerer:
             if not ((sequence := chunk.history) and (steering := sequence.request.sampling.steering)):
                 continue
             if not (state := self._states.get(sequence)):
-                state = self._states[sequence] = _State(sequence.request, steering, self.grammars)
+                grammar = self._ready.pop(sequence.id, None) or self._grammar_of(sequence.request)
+                state = self._states[sequence] = _State(sequence.request, steering, grammar)
             unseen = sequence.tokens[state.seen_tokens :]
             if chunk.token_ids[0] == PENDING:
                 unseen.append(pending[chunk.request_id])
@@ -107,3 +118,7 @@ class Steerer:
             for row, allowed in masks.items():
                 forbidden[row] = np.frombuffer(allowed, np.uint8, width) == 0
             logits.masked_fill_(to_device(forbidden, torch.bool, device), -math.inf)
+
+    def _grammar_of(self, request: Request) -> LLMatcher | None:
+        steering = request.sampling.steering
+        return self._grammars.compiled(steering.grammar) if steering and steering.grammar else None

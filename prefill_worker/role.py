@@ -97,6 +97,8 @@ class PrefillRole:
 
     def schedule(self, admitting: bool) -> list[Sequence]:
         """Adds chunks to the step, after its decodes. Gives up those that end in it and decode here."""
+        if self.is_idle:
+            return []
         ending_before = [sequence for sequence in self.running if not sequence.remaining_tokens]
         self._serve_lanes(admitting)
         staying = []

@@ -43,6 +43,13 @@ class Terms:
     log_requests: bool
 
 
+def defect(call: Call, error: Exception) -> RequestError:
+    """Logs a failure of Twinpool's own, and returns what to tell the client."""
+    logs.log_defect(call, error)
+    call.status = 500
+    return RequestError("The server failed; its log has the cause.", status=500)
+
+
 class Service:
     def __init__(self, model: "Model", cluster: Cluster, terms: Terms) -> None:
         self.model, self.cluster, self.terms = model, cluster, terms
@@ -86,9 +93,7 @@ class Service:
         except ConnectionError:
             raise
         except Exception as error:
-            logs.log_defect(call, error)
-            call.status = 500
-            raise RequestError("The server failed; its log has the cause.", status=500) from None
+            raise defect(call, error) from None
         finally:
             self.capacity.release(call)
             self._account_for(call)
@@ -178,7 +183,7 @@ class Service:
 
         def compile_it() -> None:
             loop.call_soon_threadsafe(began.set)
-            self.model.grammars.matcher(grammar)
+            self.model.grammars.compiled(grammar)
 
         compiled = loop.run_in_executor(self._grammars, compile_it)
         try:

@@ -300,6 +300,9 @@ def test_other_refusals_have_the_same_shape(server):
     for body in (b"{", b"[]", b"", b"\xff", b'{"prompt": "\\ud800"}', b'{"prompt": ' + b"[" * 100_000):
         status, reply = server.call("/v1/completions", body)
         assert (status, reply["error"]["type"]) == (400, "invalid_request_error")
+    for depth, status in ((190, 200), (210, 400)):
+        nested = b'{"prompt": "x", "max_tokens": 1, "extra": %b%b}' % (b"[" * depth, b"]" * depth)
+        assert server.call("/v1/completions", nested)[0] == status
     assert server.call("/v1/completions", {"prompt": [1] * 2**20, "n": 1})[0] == 413
     assert [server.call(path)[0] for path in ("/v1/nothing", "/v1/completions")] == [404, 405]
     with pytest.raises(openai.NotFoundError, match="'other' is not served here"):

@@ -167,6 +167,17 @@ class TestTheOnlyWorker:
             connection.sendall(single.head(10))
             assert connection.recv(12) == b"HTTP/1.1 408"
 
+    def test_nor_does_a_stream_that_is_never_read(self, single):
+        body = {"prompt": [5], "max_tokens": 500, "n": 4, "logprobs": 20, "ignore_eos": True, "stream": True}
+        with socket.socket() as connection:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+            connection.connect(("127.0.0.1", single.port))
+            connection.sendall(single.head(len(data := json.dumps(body).encode())) + data)
+            wait_until(
+                lambda: single.metrics()['twinpool_requests_total{route="/v1/completions",status="499"}']
+            )
+        single.wait_until_clean()
+
     def test_a_poisonous_request_fails_alone(self, single):
         expected = single.tokens(PROMPT, 150)
         with ThreadPoolExecutor(4) as pool:

@@ -6,20 +6,27 @@ import shutil
 import jsonschema
 import pytest
 import transformers
+from openai.lib.streaming.chat import ChatCompletionStreamState
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from engine.errors import SetupError
-from engine.scheduling.request import SamplingParams, Steering
+from engine.scheduling.request import Sample, SamplingParams, Steering
 from engine.steering import Steerer
 from tests.support.policy import Bench
 from tests.support.schemas import SCHEMAS
+from twinpool.calls import Call
+from twinpool.choices import Delta
 from twinpool.errors import RequestError
 from twinpool.generation import Ask, Rules
 from twinpool.model import describe_model
 from twinpool.openai_api import answers
 from twinpool.openai_api.bodies import ChatBody
+from twinpool.openai_api.replies import ChatReply
 from twinpool.options import Options, StructuredOutputs
 from twinpool.settings import Settings
 from twinpool.text.lark import write_grammar
+from twinpool.text.reasoning import ReasoningSplitter
+from twinpool.text.tool_calls import ToolCallParser
 
 PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
 HERMES = PLAIN + "{% if tools %}<tool_call>{{ tools | tojson }}{% endif %}"
@@ -155,10 +162,30 @@ def test_what_a_grammar_allows(load, markers, template, fields, allowed, forbidd
     )
 
     def allows(text):
-        matcher = model.grammars.matcher(grammar)
+        matcher = model.grammars.compiled(grammar).deep_copy()
         return matcher.consume_tokens(model.tokenizer.encode(text, False)) and matcher.is_accepting()
 
     assert [text for text in allowed + forbidden if allows(text)] == allowed
+
+
+def test_a_thought_text_and_calls_are_the_same_streamed_and_whole():
+    text = f'<think>Hm.</think>\n\nLooking.\n<tool_call>{{"arguments": {{"x": 1}}, "name": "f"}}</tool_call>\n{G}'
+    deltas = [Delta(0, text[at : at + 3], Sample(0), None) for at in range(0, len(text), 3)]
+    deltas.append(Delta(0, "", Sample(1), "stop"))
+
+    def reply(stream):
+        body = ChatBody.parse({"messages": HELLO, "stream": stream})
+        parsers = (ReasoningSplitter("maybe"), ToolCallParser("hermes", {"f", "g"}))
+        return ChatReply("m", Call("", ""), body, None, lambda: parsers)
+
+    state = ChatCompletionStreamState()  # The official client's own way of joining chunks.
+    for chunk in map(reply(True).chunk, deltas):
+        state.handle_chunk(ChatCompletionChunk.model_validate(chunk))
+    for joined in (state.get_final_completion(), ChatCompletion.model_validate(reply(False).whole(deltas))):
+        (choice,) = joined.choices
+        calls = [(each.function.name, each.function.arguments) for each in choice.message.tool_calls]
+        assert (choice.message.reasoning_content, choice.message.content) == ("Hm.", "Looking.")
+        assert (calls, choice.finish_reason) == ([("f", '{"x": 1}'), ("g", "{}")], "tool_calls")
 
 
 def test_every_finished_answer_under_fifty_schemas_validates(tiny_folder, tiny_runner):

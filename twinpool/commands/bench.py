@@ -31,7 +31,12 @@ from twinpool.commands.flags import COUNT, Number, workload_flags, workload_from
     "--find-goodput", is_flag=True, help="Search for the highest rate at which 90% meet the targets."
 )
 @click.option("--model", metavar="NAME", help="[unset: the first that each server lists]")
-@click.option("--api-key", metavar="KEY", envvar="TWINPOOL_API_KEY", help="Also read from TWINPOOL_API_KEY.")
+@click.option(
+    "--api-key",
+    metavar="KEY",
+    envvar="TWINPOOL_BENCH_KEY",
+    help="Sent to every URL. Also read from TWINPOOL_BENCH_KEY.",
+)
 @click.option("--text", is_flag=True, help="Make prompts of words, for a server that takes no token ids.")
 @click.option(
     "--timeout-s", type=Number(), default=600.0, metavar="S", help="For each request.  [unset: 600]"
@@ -54,7 +59,7 @@ def bench(
         raise click.UsageError("--concurrency excludes --rate, --burstiness and --find-goodput")
     if find_goodput and targets == Targets():
         raise click.UsageError("--find-goodput needs --ttft-slo-ms or --itl-slo-ms")
-    key = (options["api_key"] or "").split(",")[0].strip()
+    key = (options["api_key"] or "").strip()
     if not (key.isascii() and key.isprintable()):
         raise click.UsageError("the API key has characters that a header cannot hold")
     concurrency = concurrency or (None if open_loop or options["trace"] else 8)

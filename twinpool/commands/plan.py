@@ -1,6 +1,7 @@
 """`plan`, and `profile`, which measures what it plans with."""
 
 import json
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -124,15 +125,15 @@ def plan(
         targets = Targets(settings.ttft_slo_ms, settings.itl_slo_ms)
         return planner.Question(costs, workload, targets, settings.part(Knobs), settings.mode, prefill)
 
-    with planner.processes(usable_cores()) as each:
-        workers = gpus or planner.fewest_workers(question_for, rate or 0, each)
+    with closing(planner.Planner(usable_cores())) as searcher:
+        workers = gpus or searcher.fewest_workers(question_for, rate or 0)
         if not workers:
             raise SetupError(
                 f"no number of GPUs up to {planner.MAX_WORKERS} meets the targets at {rate:g} a second; "
                 "with --gpus, the table shows which target is missed"
             )
         question = question_for(workers)
-        answer = Answer(question, workers, planner.rank(question, workers, rate if gpus else None, each))
+        answer = Answer(question, workers, searcher.rank(question, workers, rate if gpus else None))
     if not answer.candidates:
         raise SetupError(f"{workers} GPU(s) cannot be divided into those pools")
     lead = "" if gpus else f"The fewest GPUs for {rate:g} requests a second: {workers}.\n"

@@ -14,7 +14,7 @@ from twinpool.calls import Call, request_id
 from twinpool.errors import RequestError
 from twinpool.openai_api.replies import error_object
 from twinpool.options import MAX_BODY_BYTES
-from twinpool.service import Service
+from twinpool.service import Service, defect
 
 OPEN_PATHS = ("/health", "/metrics")
 
@@ -63,6 +63,10 @@ class Door:
                 RequestError(f"{request.method} {request.path[:200]}: {error.text}", status=error.status),
             )
             response.headers.update({"Allow": error.headers["Allow"]} if "Allow" in error.headers else {})
+        except ConnectionError:
+            raise
+        except Exception as error:
+            response = self._refusal(call, defect(call, error))
         if not response.prepared:
             response.headers["X-Request-Id"] = call.id
         return response

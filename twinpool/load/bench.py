@@ -49,7 +49,7 @@ def _bench(
         )
         return summary.attainment >= ATTAINMENT
 
-    goodput_rps = highest_rate(meets, workload.rate_rps, step=0.5, precision=0.1, reach=16)
+    goodput_rps = highest_rate(meets, workload.rate_rps, precision=0.1, stride=4, reach=24)
     if goodput_rps == max(runs):
         log.warning(
             "%s met the targets at every rate tried; use more requests, or a higher --rate", endpoint.url

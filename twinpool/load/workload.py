@@ -15,7 +15,7 @@ MAX_TOKENS = 10_000_000  # In a prompt or an answer.
 MAX_REQUESTS = 1_000_000
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Item:
     arrival_s: float
     input_tokens: int  # A guess, where there is a real prompt.

@@ -55,12 +55,11 @@ class CoastingDecodeRole(DecodeRole):
     def _seated(self) -> int:
         return super()._seated + len(self.coasting)
 
-    @property
-    def only_coasts(self) -> bool:
-        """Whether the next step would involve no decision."""
-        blocks = self._growing[self.step % len(self._growing)]
-        idle = not self.running and not self.waiting
-        return idle and self.step not in self._due and blocks <= self._scheduler.pool.free
+    def coast_on(self) -> bool:
+        """Begins the next step, if it involves no decision."""
+        if self.running or self.step in self._due or self.waiting or not self.coasting:
+            return False
+        return self._take_step()
 
     def schedule_streams(self, give_way: Callable[[Rank], bool]) -> None:
         scheduler, phase = self._scheduler, self.step % len(self._growing)
@@ -73,15 +72,18 @@ class CoastingDecodeRole(DecodeRole):
         context_tokens = sum(each.computed_tokens + 1 for each in self.running if each.remaining_tokens == 1)
         super().schedule_streams(give_way)
         if self.coasting:
-            self.open_step(scheduler.budget.streams, context_tokens)
+            self._take_step()
+            scheduler.budget.open(
+                scheduler.budget.streams + len(self.coasting), context_tokens + self.context_tokens
+            )
 
-    def open_step(self, awake_streams: int = 0, awake_context_tokens: int = 0) -> None:
-        if blocks := self._growing[self.step % len(self._growing)]:
-            self._blocks += self._scheduler.pool.take(blocks) or ()
+    def _take_step(self) -> bool:
+        if wanted := self._growing[self.step % self._scheduler.block_size]:
+            if (blocks := self._scheduler.pool.take(wanted)) is None:
+                return False
+            self._blocks += blocks
         self.context_tokens += len(self.coasting)
-        self._scheduler.budget.open(
-            awake_streams + len(self.coasting), awake_context_tokens + self.context_tokens
-        )
+        return True
 
     def _wake(self, coast: _Coast) -> None:
         sequence, tokens = self.coasting.pop(coast.sequence.id).sequence, self.step - coast.first_step

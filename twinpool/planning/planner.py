@@ -2,12 +2,11 @@
 
 import math
 import multiprocessing
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from itertools import count
 
 from cluster.layout import Wishes
 from cluster.worker_config import Knobs
@@ -18,15 +17,13 @@ from twinpool.load.workload import Workload, one_after_another
 from twinpool.planning.profile import Profile
 from twinpool.planning.simulator import Deployment, Simulation, limits_of
 
-PRECISION = 0.03
+PRECISION = 0.04
 MAX_WORKERS = 1024
 MAX_SIMULATED = 100_000  # Requests in one run.
 # A run that is over before queues have had time to build would flatter every layout.
 SHORTEST_RUN_S, SHORTEST_RUN_TARGETS = 30.0, 20
-_GUIDE_SHARE = 6  # One request in this many gives the first guess.
+_USUAL_SHARE = 0.7  # Of the rough capacity, as a first guess at goodput.
 _MOST_SPLITS = 7
-
-Map = Callable[..., Iterable[Any]]
 
 
 @dataclass(frozen=True)
@@ -43,14 +40,13 @@ class Question:
         shortest_s = max(SHORTEST_RUN_S, SHORTEST_RUN_TARGETS * (self.targets.ttft_slo_ms or 0) / 1000)
         return math.ceil(shortest_s * rate_rps / len(self.workload.items))
 
-    def simulate(
-        self, deployment: Deployment, rate_rps: float, once: bool = False, give_up: bool = False
-    ) -> Summary:
-        copies = 1 if once else min(self.copies_at(rate_rps), MAX_SIMULATED // len(self.workload.items))
+    def simulate(self, deployment: Deployment, rate_rps: float, as_a_test: bool) -> Summary:
+        """As a test, the workload is repeated if it is short, and the run stops once it has failed."""
+        copies = min(self.copies_at(rate_rps), MAX_SIMULATED // len(self.workload.items)) if as_a_test else 1
         workload = one_after_another([self.workload] * copies) if copies > 1 else self.workload
         with collector.paused():
             simulation = Simulation(self.profile, deployment, workload, self.targets)
-            return simulation.run((workload.rate_rps or 0) / rate_rps, give_up)
+            return simulation.run((workload.rate_rps or 0) / rate_rps, give_up=as_a_test)
 
 
 @dataclass(frozen=True)
@@ -66,41 +62,80 @@ class Candidate:
         return self.goodput_rps or 0, self.summary.attainment, -ttft.p90 if ttft else -math.inf
 
 
-@contextmanager
-def processes(count: int) -> Iterator[Map]:
-    pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
-    try:
-        yield pool.map if count > 1 else map
-    finally:
-        pool.shutdown(cancel_futures=True)
+class Planner:
+    """Each run is of the whole workload: a thinned one has shorter peaks, and overstates goodput."""
 
+    def __init__(self, cores: int) -> None:
+        self._searches = ThreadPoolExecutor(cores)
+        self._runs = ProcessPoolExecutor(cores, multiprocessing.get_context("spawn")) if cores > 1 else None
+        # Layouts with the same bottleneck reach about the same share of their rough capacity.
+        self._shares: dict[str, float] = {}
 
-def rank(question: Question, workers: int, rate_rps: float | None, each: Map = map) -> list[Candidate]:
-    """Best first. With a rate, each layout is run once at it."""
-    judge = partial(_at_rate, question, rate_rps) if rate_rps else partial(_search, question)
-    return sorted(
-        each(judge, deployments(question, workers)), key=lambda candidate: candidate.merit, reverse=True
-    )
+    def close(self) -> None:
+        for pool in filter(None, (self._runs, self._searches)):
+            pool.shutdown(wait=False, cancel_futures=True)
 
+    def rank(self, question: Question, workers: int, rate_rps: float | None = None) -> list[Candidate]:
+        """Best first. With a rate, each layout is run once at it."""
 
-def fewest_workers(question_for: Callable[[int], Question], rate_rps: float, each: Map = map) -> int | None:
-    """None if no number carries the rate within the targets."""
+        def judge(deployment: Deployment) -> Candidate:
+            if rate_rps:
+                return Candidate(deployment, None, rate_rps, self._run(question, deployment, rate_rps, False))
+            return self._search(question, deployment, busy_s)
 
-    def enough(workers: int) -> bool:
-        question = question_for(workers)
-        return any(list(each(partial(_meets, question, rate_rps), deployments(question, workers))))
+        busy_s, turns = _busy_s(question), defaultdict[str, Iterator[int]](count)
+        # One of each bottleneck first, so that the rest start from its share.
+        layouts = sorted(
+            deployments(question, workers), key=lambda each: next(turns[_capacity(each, busy_s)[1]])
+        )
+        return sorted(self._searches.map(judge, layouts), key=lambda candidate: candidate.merit, reverse=True)
 
-    needed = rate_rps * sum(_busy_s(question_for(1)))
-    low, high = 0, min(MAX_WORKERS, max(1, math.ceil(1.2 * needed)))
-    while not enough(high):
-        if high >= min(MAX_WORKERS, 8 + 32 * needed):  # Nearly idle, so more would not help.
-            return None
-        low, high = high, min(MAX_WORKERS, 2 * high)
-    low = max(low, min(high - 1, int(needed / 2)))
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (low, middle) if enough(middle) else (middle, high)
-    return high
+    def fewest_workers(self, question_for: Callable[[int], Question], rate_rps: float) -> int | None:
+        """None if no number carries the rate within the targets."""
+        busy_s = _busy_s(question_for(1))
+
+        def enough(workers: int) -> bool:
+            question, found = question_for(workers), list[Deployment]()
+
+            def attempt(deployment: Deployment) -> None:
+                if not found and self._run(question, deployment, rate_rps, True).attainment >= ATTAINMENT:
+                    found.append(deployment)
+
+            layouts = sorted(deployments(question, workers), key=lambda each: -_capacity(each, busy_s)[0])
+            list(self._searches.map(attempt, layouts))
+            return bool(found)
+
+        needed = rate_rps * sum(busy_s)
+        low, high = 0, min(MAX_WORKERS, math.ceil(needed / _USUAL_SHARE))
+        while not enough(high):
+            if high >= min(MAX_WORKERS, 8 + 32 * needed):  # Nearly idle, so more would not help.
+                return None
+            low, high = high, min(MAX_WORKERS, math.ceil(1.5 * high))
+        middle = high - 1 if not low else (low + high) // 2
+        while high - low > 1:
+            low, high = (low, middle) if enough(middle) else (middle, high)
+            middle = (low + high) // 2
+        return high
+
+    def _search(self, question: Question, deployment: Deployment, busy_s: tuple[float, float]) -> Candidate:
+        runs: dict[float, Summary] = {}
+
+        def meets(rate_rps: float) -> bool:
+            runs[rate_rps] = self._run(question, deployment, rate_rps, True)
+            return runs[rate_rps].attainment >= ATTAINMENT
+
+        capacity, bottleneck = _capacity(deployment, busy_s)
+        share = self._shares.get(bottleneck)
+        guess = capacity * (share * (1 + PRECISION) if share else _USUAL_SHARE)
+        if goodput_rps := highest_rate(meets, guess, PRECISION, stride=1 if share else 2):
+            self._shares[bottleneck] = goodput_rps / capacity
+            return Candidate(deployment, goodput_rps, goodput_rps, runs[goodput_rps])
+        return Candidate(deployment, 0.0, min(runs), self._run(question, deployment, min(runs), False))
+
+    def _run(self, question: Question, deployment: Deployment, rate_rps: float, as_a_test: bool) -> Summary:
+        if not self._runs:
+            return question.simulate(deployment, rate_rps, as_a_test)
+        return self._runs.submit(question.simulate, deployment, rate_rps, as_a_test).result()
 
 
 def deployments(question: Question, workers: int) -> list[Deployment]:
@@ -108,7 +143,10 @@ def deployments(question: Question, workers: int) -> list[Deployment]:
     if question.mode != "disaggregated" and not question.prefill_workers:
         given = knobs.max_num_batched_tokens or knobs.max_batch_prefill_tokens
         budgets = (512, 2048, 8192) if question.profile.gpu_bytes else (64, 256, 1024)
-        budgets_that_fit = [each for each in budgets if each >= (knobs.max_num_seqs or 0)]
+        # Beyond the first that the gap target would never let a step fill, they are all alike.
+        fillable = question.profile.belief.tokens_within(0, (knobs.itl_slo_ms or math.inf) / 1000)
+        distinct = budgets[: 1 + sum(each < fillable for each in budgets)]
+        budgets_that_fit = [each for each in distinct if each >= (knobs.max_num_seqs or 0)]
         variants = [] if given else [replace(knobs, max_num_batched_tokens=each) for each in budgets_that_fit]
         found += [Deployment(Wishes("colocated", workers=workers), each) for each in variants or [knobs]]
     if question.mode != "colocated":
@@ -158,39 +196,11 @@ def _busy_s(question: Question) -> tuple[float, float]:
     return prefill_s, max(outputs - 1, 0.1) * step_s(streams) / streams
 
 
-def _meets(question: Question, rate_rps: float, deployment: Deployment) -> bool:
-    return question.simulate(deployment, rate_rps, give_up=True).attainment >= ATTAINMENT
-
-
-def _at_rate(question: Question, rate_rps: float, deployment: Deployment) -> Candidate:
-    return Candidate(deployment, None, rate_rps, question.simulate(deployment, rate_rps, once=True))
-
-
-def _search(question: Question, deployment: Deployment) -> Candidate:
-    """A sample of the workload only suggests where to look. The result is always from whole runs."""
-    (prefill_s, decode_s), wishes = _busy_s(question), deployment.wishes
-    guess = 0.8 * (wishes.workers or 1) / (prefill_s + decode_s)
+def _capacity(deployment: Deployment, busy_s: tuple[float, float]) -> tuple[float, str]:
+    """Roughly how many requests a second would keep it busy, and which part of it."""
+    wishes = deployment.wishes
     if wishes.prefill_workers and wishes.decode_workers:
-        guess = 0.8 * min(wishes.prefill_workers / prefill_s, wishes.decode_workers / decode_s)
-    step, runs = 0.2, dict[float, Summary]()
-    if len(question.workload.items) >= 1000 * _GUIDE_SHARE:
-        guide = replace(question, workload=Workload(question.workload.items[::_GUIDE_SHARE]))
-
-        def guide_meets(rate_rps: float) -> bool:
-            return guide.simulate(deployment, rate_rps, once=True, give_up=True).attainment >= ATTAINMENT
-
-        if found := highest_rate(guide_meets, guess, step, 2 * PRECISION):
-            guess, step = found / (1 + PRECISION), PRECISION
-
-    def meets(rate_rps: float) -> bool:
-        runs[rate_rps] = question.simulate(deployment, rate_rps, give_up=True)
-        return runs[rate_rps].attainment >= ATTAINMENT
-
-    goodput_rps = highest_rate(meets, guess, step, PRECISION)
-    rate_rps = goodput_rps or min(runs)
-    return Candidate(
-        deployment,
-        goodput_rps,
-        rate_rps,
-        runs[rate_rps] if goodput_rps else question.simulate(deployment, rate_rps),
-    )
+        return min(
+            (wishes.prefill_workers / busy_s[0], "prefill"), (wishes.decode_workers / busy_s[1], "decode")
+        )
+    return (wishes.workers or 1) / sum(busy_s), "colocated"

@@ -10,19 +10,19 @@ import random
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import count
 from typing import Any
 
 from cluster.layout import Node, Wishes, plan_layout
 from cluster.limits import Derivation
-from cluster.messages import Command, Ready, Role
+from cluster.messages import Command, Ready, Role, Started, Status
 from cluster.records import Member, Timeline
 from cluster.router import Deliver, Router, Send
 from cluster.worker_config import Knobs
 from cluster.worker_policy import WorkerLimits, WorkerPolicy
 from engine.memory import MemoryBudget
 from engine.scheduling.blocks import BLOCK_SIZE
-from engine.scheduling.budget import Spent
 from engine.scheduling.plan import Plan
 from engine.scheduling.request import Request, Sample, Token
 from engine.scheduling.sequence import Sequence
@@ -33,7 +33,9 @@ from twinpool.planning.coasting import CoastingDecodeRole
 from twinpool.planning.profile import Profile
 
 _SAMPLE = Sample(0)
-_BLOCKS_PER_REQUEST = 16  # At least, on average. Long requests get larger blocks, which are quicker to count.
+_ONLY_SHOWN = (Status, Started)  # The router decides nothing by them.
+_QUICK, _LEARN_EVERY_STEPS = 0.7, 16
+_BLOCKS_PER_REQUEST = 10  # At least, on average. Long requests get larger blocks, which are quicker to count.
 _OWN_TOKENS = 1 << 31  # Ids from here stand for text that no other prompt has.
 
 
@@ -97,7 +99,9 @@ class Simulation:
         self._workers: dict[str, _Worker] = {}
         self._stirred: dict[_Worker, None] = {}
         self._shares_text = any(item.block_ids for item in workload.items)
-        self._max_model_len = math.inf
+        self._max_model_len, self._quick_s = math.inf, _QUICK * (deployment.knobs.itl_slo_ms or 0) / 1000
+        self._streams_s = cache(lambda streams: profile.prices.step_s(streams, streams, 0, 0))
+        self._context_s = profile.prices.context_s + profile.prices.pair_s
         mean_tokens = sum(workload.mean_tokens)
         coarse = not exact and not profile.spec.sliding_window
         doublings = int(math.log2(max(1, mean_tokens / _BLOCKS_PER_REQUEST / BLOCK_SIZE))) * coarse
@@ -109,10 +113,10 @@ class Simulation:
 
     def run(self, stretch: float = 1.0, give_up: bool = False) -> Summary:
         """Arrivals are `stretch` times as far apart. With `give_up`, it stops once too many have missed."""
-        allowed = (1 - ATTAINMENT) * len(self._items) + 1e-9 if give_up else math.inf
+        most_misses = (1 - ATTAINMENT) * len(self._items) + 1e-6 if give_up else math.inf
         for item in self._items:
             self._run_until(stretch * item.arrival_s)
-            if self._tally.missed > allowed:
+            if self._tally.missed > most_misses:
                 self._tally.errors["not simulated"] = len(self._items) - self._tally.met - self._tally.missed
                 break
             self._now_s = stretch * item.arrival_s
@@ -207,16 +211,14 @@ class Simulation:
         for item in worker.policy.drain():
             if isinstance(item, Transfer):
                 self._transfer(worker, item)
-            else:
+            elif not isinstance(item, _ONLY_SHOWN):
                 self._router.handle(worker.member.id, item, self._now_s)
 
     def _start_step(self, worker: _Worker) -> None:
         policy, decode = worker.policy, worker.decode
-        if decode.coasting and decode.only_coasts and policy.prefill.is_idle:
-            decode.open_step()
-            plan: Plan = []
-        else:
-            plan = policy.plan(self._now_s)
+        if self._coast_on(worker):
+            return
+        plan = policy.plan(self._now_s)
         sequences = tokens = len(decode.coasting)
         if not plan and not sequences:
             if (deadline_s := policy.next_deadline_s) and (
@@ -228,28 +230,40 @@ class Simulation:
         context, pairs = decode.context_tokens, float(decode.context_tokens)
         for chunk in plan:
             size = len(chunk.token_ids)
-            tokens, context, pairs = (
-                tokens + size,
-                context + chunk.position + size,
-                pairs + size * (chunk.position + (size + 1) / 2),
-            )
-        step_s = self._profile.prices.step_s(sequences + len(plan), tokens, context, pairs)
-        step_s *= self._rng.choice(self._profile.noise) if self._profile.measured else 1.0
-        worker.step_ends_s = self._now_s + step_s
-        decode.step += 1
-        self._at(worker.step_ends_s, self._end_step, worker, plan, policy.scheduler.budget.spent(), step_s)
+            tokens, context = tokens + size, context + chunk.position + size
+            pairs += size * (chunk.position + (size + 1) / 2)
+        self._run_step(
+            worker, plan, self._profile.prices.step_s(sequences + len(plan), tokens, context, pairs)
+        )
 
-    def _end_step(self, worker: _Worker, plan: Plan, spent: Spent, step_s: float) -> None:
+    def _coast_on(self, worker: _Worker) -> bool:
+        decode = worker.decode
+        if not (worker.policy.prefill.is_idle and decode.coast_on()):
+            return False
+        self._run_step(
+            worker, [], self._streams_s(len(decode.coasting)) + self._context_s * decode.context_tokens
+        )
+        return True
+
+    def _run_step(self, worker: _Worker, plan: Plan, step_s: float) -> None:
+        if self._profile.measured:
+            step_s *= self._rng.choice(self._profile.noise)
+        worker.step_ends_s = ends_s = self._now_s + step_s
+        worker.decode.step += 1
+        heapq.heappush(self._agenda, (ends_s, next(self._order), self._end_step, (worker, plan, step_s)))
+
+    def _end_step(self, worker: _Worker, plan: Plan, step_s: float) -> None:
         policy, decode = worker.policy, worker.decode
         worker.step_ends_s, worker.last_step_ended_s = None, self._now_s
         if streams := len(decode.coasting):
             worker.late_steps += self._tally.add_gap(step_s, streams)
             worker.member.load_tokens += streams
         if not plan:
-            policy.learn_from(spent, step_s)
-            if decode.only_coasts and policy.prefill.is_idle:  # There is nothing to tell the router.
-                self._start_step(worker)
-            else:
+            # Far under the target, a step's time tells the worker little that the last one's did not.
+            if step_s > self._quick_s or not decode.step % _LEARN_EVERY_STEPS:
+                policy.scheduler.budget.open(streams, decode.context_tokens)
+                policy.learn_from(policy.scheduler.budget.spent(), step_s)
+            if not self._coast_on(worker):
                 self._stirred[worker] = None
             return
         drawn = {chunk.request_id for chunk in plan if chunk.sampling}
@@ -257,7 +271,6 @@ class Simulation:
         for sequence in [each for each in decode.running if each.id in drawn]:
             if not self._exact and decode.coast(sequence):
                 self._clients[sequence.request.arrival].late_gaps -= worker.late_steps
-        self._flush(worker)
         self._stirred[worker] = None
 
     def _woken(self, worker: _Worker, sequence: Sequence, tokens: int) -> None:

@@ -51,7 +51,7 @@ def test_a_request_may_have_one_late_gap_in_a_hundred_and_a_refusal_is_a_miss():
     assert (summary.gap_ms.p90, summary.gap_ms.p99) == (50, 51)
 
 
-@pytest.mark.parametrize("limit", [0.3, 9.9, 10, 1234])
+@pytest.mark.parametrize("limit", [0.3, 9.9, 10, 234])
 def test_the_search_ends_just_under_the_limit(limit):
-    assert limit / 1.03 <= highest_rate(lambda rate: rate <= limit, 10, 0.1, 0.03) <= limit
-    assert highest_rate(lambda rate: False, 10, 0.1, 0.03) == 0
+    (found,) = {highest_rate(lambda rate: rate <= limit, guess, 0.03, 2) for guess in (7, 10, 25)}
+    assert limit / 1.03 < found <= limit and highest_rate(lambda rate: False, 10, 0.03) == 0

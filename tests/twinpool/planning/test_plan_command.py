@@ -65,7 +65,7 @@ def test_long_prompts_under_a_tight_gap_want_pools_and_the_winner_is_written(pla
 def test_the_fewest_gpus_carry_the_rate_and_one_fewer_do_not(plan):
     found = plan(f"--hardware h100 --rate 8 {LOAD} --json")
     fewer = plan(f"--hardware h100 --gpus {found['gpus'] - 1} {LOAD} --json")
-    assert fewer["candidates"][0]["goodput_rps"] < 8 < 1.03 * found["candidates"][0]["goodput_rps"]
+    assert fewer["candidates"][0]["goodput_rps"] < 8 < 1.04 * found["candidates"][0]["goodput_rps"]
 
 
 def test_it_says_when_one_front_end_is_not_enough_and_when_nothing_will_do(plan, tmp_path):
@@ -80,7 +80,7 @@ def test_a_short_workload_is_repeated_and_so_has_a_finite_goodput():
     question = planner.Question(
         profile, workload, Targets(1000, 50), Knobs(max_num_batched_tokens=2048), "colocated"
     )
-    (best,) = planner.rank(question, 1, None)
+    (best,) = planner.Planner(cores=1).rank(question, 1)
     assert best.goodput_rps == pytest.approx(1 / profile.prices.step_s(1, 2000, 2000, 2e6), rel=0.08)
     assert best.deployment == Deployment(Wishes("colocated", workers=1), question.knobs)
 
