@@ -116,7 +116,7 @@ def check_strictly():
         for name, each in pod_templates(manifests).items()
     ]
     kubectl(
-        "apply --server-side --dry-run=server --validate=strict -f -",
+        "apply --server-side --force-conflicts --dry-run=server --validate=strict -f -",
         yaml.safe_dump_all([*manifests.values(), *pods]),
     )
 

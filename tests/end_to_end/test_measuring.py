@@ -1,11 +1,11 @@
 """bench, profile, plan and tune on real workers. No figure's size is asserted: these are not benchmarks."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 from engine.errors import SetupError
-from engine.host import usable_memory_bytes
 from twinpool import cli
 from twinpool.planning.profile import Profile
 from twinpool.settings_sources import load_settings
@@ -61,15 +61,12 @@ def test_a_measured_profile_feeds_plan(command, tiny_folder, tmp_path):
         command(f"plan qwen3-0.6b {load}")
 
 
-def test_tune_writes_a_config_and_stops_where_memory_does(command, tiny_folder, tmp_path):
-    """At this limit the worst step of 65,536 sequences leaves no room for a KV pool."""
-    (tmp_path / "c.yaml").write_text("api-key: secret\nport: 9\nmax-batch-total-tokens: 4096")
-    share = (700 << 20) / (usable_memory_bytes() - (768 << 20))
-    load = "--input-tokens 20 --output-tokens 5 --batch-sizes 4,65536 --token-budgets 64,65536"
-    printed = command(
-        f"tune {tiny_folder} --config c.yaml {load} --gpu-memory-utilization {share}"
-        " --itl-slo-ms 1e6 --chunked-prefill-size 32"
-    )
-    assert "A larger batch size is ruled out: out of memory" in printed
+def test_tune_writes_a_config_and_stops_where_memory_does(command, tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "support/faulty")
+    monkeypatch.setenv("MOST_SEQUENCES", "4")
+    (tmp_path / "c.yaml").write_text("api-key: secret\nport: 9\nitl-slo-ms: 1000000")
+    load = "--input-tokens 20 --output-tokens 9 --requests 8 --batch-sizes 4,8,16 --token-budgets 64"
+    printed = command(f"tune {tiny_folder} --config c.yaml {load}")
+    assert "A larger batch size is ruled out: out of memory (batch size 8" in printed
     tuned = load_settings([], tmp_path / "twinpool-tuned.yaml")
-    assert (tuned.max_num_seqs, tuned.port, tuned.api_key, tuned.launcher) == (4, 9, (), None)
+    assert (tuned.max_num_seqs, tuned.max_num_batched_tokens, tuned.port, tuned.api_key) == (4, 64, 9, ())

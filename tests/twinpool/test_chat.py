@@ -169,7 +169,7 @@ def test_what_a_grammar_allows(load, markers, template, fields, allowed, forbidd
 
 
 def test_a_thought_text_and_calls_are_the_same_streamed_and_whole():
-    text = f'<think>Hm.</think>\n\nLooking.\n<tool_call>{{"arguments": {{"x": 1}}, "name": "f"}}</tool_call>\n{G}'
+    text = f"<think>Hm.</think>\n\nLooking.\n{F}\n{G}"
     deltas = [Delta(0, text[at : at + 3], Sample(0), None) for at in range(0, len(text), 3)]
     deltas.append(Delta(0, "", Sample(1), "stop"))
 

@@ -23,7 +23,8 @@ _BUDGETS = ((32, 64, 128, 512), (512, 1024, 2048, 8192))
 
 
 def _numbers(context: click.Context, param: click.Parameter, text: str | None) -> list[int]:
-    return [click.IntRange(1, 65536)(each, param, context) for each in text.split(",")] if text else []
+    most = 4096 if param.name == "batch_sizes" else 65536  # Each seat takes a connection.
+    return [click.IntRange(1, most)(each, param, context) for each in text.split(",")] if text else []
 
 
 @click.command(

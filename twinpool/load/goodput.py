@@ -13,17 +13,16 @@ def highest_rate(
     guess `stride` rungs at a time, doubling that from the second miss, and then halves the bracket.
     """
     ratio = 1 + precision
-    start, limit = math.floor(math.log(guess, ratio) + 1e-9), math.log(reach, ratio)
-    passed: int | None = None
-    failed: int | None = None
+    start, limit = math.floor(math.log(guess, ratio) + 1e-9), round(math.log(reach, ratio))
+    passed, failed = start - limit - 1, start + limit + 1  # Just off the ladder, until one is seen.
     rung, tries = start, 0
-    while abs(rung - start) <= limit:
+    while failed - passed > 1:
         passed, failed = (rung, failed) if meets(ratio**rung) else (passed, rung)
-        if passed is None or failed is None:
-            rung += (stride << max(0, tries - 1)) * (-1 if passed is None else 1)
-            tries += 1
-        elif failed - passed > 1:
-            rung = (passed + failed) // 2
+        step, tries = stride << max(0, tries - 1), tries + 1
+        if passed < start - limit:
+            rung = max(rung - step, passed + 1)
+        elif failed > start + limit:
+            rung = min(rung + step, failed - 1)
         else:
-            break
-    return 0.0 if passed is None else ratio**passed
+            rung = (passed + failed) // 2
+    return 0.0 if passed < start - limit else ratio**passed

@@ -60,7 +60,6 @@ class _Worker:
     policy: WorkerPolicy
     decode: CoastingDecodeRole
     step_ends_s: float | None = None  # None between steps.
-    last_step_ended_s: float = 0.0
     late_steps: int = 0
     alarm_s: float | None = None
     port_free_s: float = 0.0
@@ -254,7 +253,7 @@ class Simulation:
 
     def _end_step(self, worker: _Worker, plan: Plan, step_s: float) -> None:
         policy, decode = worker.policy, worker.decode
-        worker.step_ends_s, worker.last_step_ended_s = None, self._now_s
+        worker.step_ends_s = None
         if streams := len(decode.coasting):
             worker.late_steps += self._tally.add_gap(step_s, streams)
             worker.member.load_tokens += streams
@@ -275,7 +274,9 @@ class Simulation:
 
     def _woken(self, worker: _Worker, sequence: Sequence, tokens: int) -> None:
         client = self._clients[sequence.request.arrival]
-        client.late_gaps, client.last_token_s = client.late_gaps + worker.late_steps, worker.last_step_ended_s
+        client.late_gaps += worker.late_steps
+        if tokens:  # The last of them came with the step that has just ended.
+            client.last_token_s = self._now_s
         worker.member.load_tokens -= tokens
         self._router.count_tokens(worker.member.id, sequence.id, tokens)
 

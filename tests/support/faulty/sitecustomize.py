@@ -1,4 +1,4 @@
-"""On PYTHONPATH, this slows a worker's steps, and lets two tokens in a prompt break it."""
+"""On PYTHONPATH, this slows a worker's steps, and gives it ways to crash, hang and run out of memory."""
 
 import os
 import sys
@@ -19,6 +19,8 @@ if __name__ == "sitecustomize":
 
                 def faulty(runner, plan, *arguments):
                     if arguments:  # The step loop's calls, and not those that measure the model.
+                        if len(plan) > int(os.environ.get("MOST_SEQUENCES", 1 << 30)):
+                            raise MemoryError
                         first = [chunk.token_ids[:2] for chunk in plan if chunk.position == 0]
                         if [CRASH, CRASH] in first:
                             os._exit(1)

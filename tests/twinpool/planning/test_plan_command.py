@@ -18,7 +18,7 @@ from twinpool.planning.hardware import from_data_sheet
 from twinpool.planning.simulator import Deployment
 from twinpool.settings_sources import load_settings
 
-LOAD = "--input-tokens 4000-12000 --output-tokens 20 --requests 150 --ttft-slo-ms 1000 --itl-slo-ms 10"
+LOAD = "--input-tokens 4000-12000 --output-tokens 90 --requests 150 --ttft-slo-ms 1000 --itl-slo-ms 10"
 
 
 @pytest.fixture
@@ -63,15 +63,15 @@ def test_long_prompts_under_a_tight_gap_want_pools_and_the_winner_is_written(pla
 
 
 def test_the_fewest_gpus_carry_the_rate_and_one_fewer_do_not(plan):
-    found = plan(f"--hardware h100 --rate 8 {LOAD} --json")
+    found = plan(f"--hardware h100 --rate 4 {LOAD} --json")
     fewer = plan(f"--hardware h100 --gpus {found['gpus'] - 1} {LOAD} --json")
-    assert fewer["candidates"][0]["goodput_rps"] < 8 < 1.04 * found["candidates"][0]["goodput_rps"]
+    assert fewer["candidates"][0]["goodput_rps"] < 4 < 1.04 * found["candidates"][0]["goodput_rps"]
 
 
 def test_it_says_when_one_front_end_is_not_enough_and_when_nothing_will_do(plan, tmp_path):
     assert "no layout meets" in plan(f"--hardware l40s --gpus 1 {LOAD.replace('150', '20')}")
     assert not list(tmp_path.iterdir())
-    assert "3 releases" in plan(f"--hardware h200 --gpus 2 --rate 2500 --mode disaggregated {LOAD}")
+    assert "12 releases" in plan(f"--hardware h200 --gpus 2 --rate 2500 --mode disaggregated {LOAD}")
 
 
 def test_a_short_workload_is_repeated_and_so_has_a_finite_goodput():

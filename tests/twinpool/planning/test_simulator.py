@@ -45,9 +45,12 @@ def test_a_lone_request_takes_what_its_steps_cost_and_a_slow_link_delays_its_sec
     _, crossed = simulate(
         [Item(0, 1024, 50)], POOLS, dataclasses.replace(H100, link_bytes_per_s=1024 * 131072)
     )
-    assert crossed.ttft_ms == alone.ttft_ms and crossed.duration_s == pytest.approx(1 + decodes_s)
-    _, hidden = simulate([Item(0, 1024, 50)], POOLS)
-    assert hidden.duration_s - alone.duration_s == pytest.approx(1024 * 131072 / H100.link_bytes_per_s / 8)
+    assert crossed.ttft_ms == alone.ttft_ms and crossed.duration_s == pytest.approx(alone.duration_s + 1)
+    # With a second chunk the grant has come in time, and all but the last layers cross during prefill.
+    together, apart = (
+        simulate([Item(0, 1024, 50)], each, max_batch_prefill_tokens=768)[1] for each in (ONE, POOLS)
+    )
+    assert apart.duration_s - together.duration_s == pytest.approx(256 * 131072 / H100.link_bytes_per_s / 8)
 
 
 @pytest.mark.parametrize("seed", range(24))
