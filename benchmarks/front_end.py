@@ -27,7 +27,7 @@ from engine.scheduling.request import Sample, Token
 from tests.support.server import Api, free_port, wait_until
 
 STREAMS, SECONDS, TURNS = 1000, 10, 5
-PACES = (10, 20, 25, 30)  # Tokens a second for each stream. A request asks for one as its priority.
+PACES = (5, 10, 20, 30)  # Tokens a second for each stream. A request asks for one as its priority.
 
 
 def be_the_worker() -> None:

@@ -15,7 +15,7 @@ from cluster.launchers import Launcher
 from cluster.layout import Layout, Node, NoNodeError, Seat, Wishes, plan_layout
 from cluster.messages import Event, Notice, Status, StepTimed
 from cluster.router import Deliver, Fail, Router, Send
-from cluster.stream import Stream, UnservedError, Why
+from cluster.stream import Stream, UnservedError, Waker, Why
 from cluster.supervisor import REMIND_EVERY_S, End, Launch, Post, Supervisor
 from cluster.worker_config import Knobs, ModelSource, WorkerConfig
 from engine.errors import SetupError, first_line
@@ -53,6 +53,7 @@ class Cluster:
         self._streams: dict[int, tuple[Stream, int]] = {}  # By handle.
         self._late_by_s = _LATE_BY_TIMEOUTS * patience.worker_timeout_s
         self.timed_steps: list[StepTimed] | None = None  # Set it to a list before `start` to collect them.
+        self._waker = Waker()
         self._launcher_thread = ThreadPoolExecutor(1, "launcher")
         self.broken: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # For good, and why.
         self._tasks: set[asyncio.Task[None]] = set()
@@ -115,7 +116,7 @@ class Cluster:
         """Leaving the block cancels the requests, wherever they are."""
         if self._ended:
             raise UnservedError("stopping")
-        stream = Stream(self.router, requests, time.monotonic(), self._carry_out)
+        stream = Stream(self.router, requests, time.monotonic(), self._carry_out, self._waker)
         self._streams |= {handle: (stream, index) for index, handle in enumerate(stream.handles)}
 
         def end(why: Why) -> None:
@@ -180,17 +181,21 @@ class Cluster:
                     log.warning("waiting for a node to join the Ray cluster: %s", error)
             await asyncio.sleep(_POLL_S)
 
-    def _on_events(self, worker_id: str, events: tuple[Event, ...]) -> None:
+    def _on_events(self, worker_id: str, events: list[Event]) -> None:
         now = time.monotonic()
         for event in events:
-            if isinstance(event, Notice):
-                _log(event, f"{worker_id}: ")
-            elif isinstance(event, StepTimed) and self.timed_steps is not None:
-                self.timed_steps.append(event)
-            elif not isinstance(event, Token):
-                self.supervisor.handle(worker_id, event, now)
+            if not isinstance(event, Token):
+                self._take_note(worker_id, event, now)
             self.router.handle(worker_id, event, now)
         self._carry_out()
+
+    def _take_note(self, worker_id: str, event: Event, now_s: float) -> None:
+        if isinstance(event, Notice):
+            _log(event, f"{worker_id}: ")
+        elif isinstance(event, StepTimed) and self.timed_steps is not None:
+            self.timed_steps.append(event)
+        else:
+            self.supervisor.handle(worker_id, event, now_s)
 
     def _on_closed(self, worker_id: str) -> None:
         self.supervisor.closed(worker_id, time.monotonic())

@@ -24,7 +24,7 @@ class Gateway:
     def __init__(
         self,
         host: str,
-        on_events: Callable[[str, tuple[Event, ...]], None],
+        on_events: Callable[[str, list[Event]], None],
         on_closed: Callable[[str], None],
     ) -> None:
         self._on_events, self._on_closed = on_events, on_closed
@@ -84,7 +84,7 @@ class Gateway:
 
     async def _read(self, incarnation: _Incarnation, context: Any) -> None:
         while (events := await context.read()) is not grpc.aio.EOF and not incarnation.fenced.is_set():
-            self._on_events(incarnation.worker_id, events.items)
+            self._on_events(incarnation.worker_id, events.spelt_out())
 
 
 async def _write(incarnation: _Incarnation, context: Any) -> None:

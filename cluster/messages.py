@@ -1,10 +1,13 @@
 """Everything that passes between the router and a worker. `cluster.wire` derives the protobuf."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
+from itertools import groupby, repeat
 from typing import Literal
 
 from engine.scheduling.cost import CostModel, Shape
-from engine.scheduling.request import PromptScores, Request, Token
+from engine.scheduling.request import PromptScores, Request, Sample, Token
 from kvtransfer.protocol import (
     Announce,
     Connect,
@@ -149,5 +152,51 @@ class Commands:
 
 
 @dataclass(frozen=True, slots=True)
+class Tokens:
+    """A run of `Token`s that say nothing but their ids. Most do, and as lists they are read far faster."""
+
+    request_ids: tuple[int, ...]
+    token_ids: tuple[int, ...]
+    cached_tokens: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Events:
-    items: tuple[Event, ...]
+    items: tuple[Event | Tokens, ...]
+
+    @classmethod
+    def of(cls, events: Iterable[Event]) -> "Events":
+        items: list[Event | Tokens] = []
+        for plain, run in groupby(events, _is_plain):
+            if plain:
+                rows = [
+                    (each.request_id, each.sample.token_id, each.cached_tokens)
+                    for each in run
+                    if isinstance(each, Token)
+                ]
+                items.append(Tokens(*zip(*rows, strict=True)))
+            else:
+                items += run
+        return cls(tuple(items))
+
+    def spelt_out(self) -> list[Event]:
+        events: list[Event] = []
+        for item in self.items:
+            if isinstance(item, Tokens):
+                events += map(
+                    Token,
+                    item.request_ids,
+                    map(_plain_sample, item.token_ids),
+                    repeat(None),
+                    item.cached_tokens,
+                )
+            else:
+                events.append(item)
+        return events
+
+
+_plain_sample = cache(Sample)
+
+
+def _is_plain(event: Event) -> bool:
+    return isinstance(event, Token) and not event.finish_reason and event.sample.logprob is None

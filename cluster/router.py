@@ -30,7 +30,7 @@ class Send:
     command: Command
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Deliver:
     handle: int
     item: Token | PromptScores
@@ -158,7 +158,7 @@ class Router:
         if not (member := self.members.get(worker_id)):
             return
         match event:
-            case Token(request_id) if record := self._placed.get(request_id):
+            case Token() if record := self._placed.get(event.request_id):
                 self._token(member, record, event, now_s)
             case Status():
                 self.totals.preemptions[member.role] += event.preemptions - member.status.preemptions
@@ -205,7 +205,8 @@ class Router:
         record.output.append(token.sample.token_id)
         self.totals.tokens[member.role] += 1
         self._effects.append(Deliver(record.handle, token))
-        self._charge(record, member.id, 1)
+        record.charged[member.id] += 1
+        member.load_tokens += 1
         if token.finish_reason:
             self._discharge(record, member.id)
             self.cancel(record.handle)

@@ -1,6 +1,7 @@
 """The tokens of the requests that one client made together, between the router and that client."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from typing import Literal
 
@@ -10,6 +11,7 @@ from engine.scheduling.request import PromptScores, Request, Token
 
 # With more unread than this for each request, the requests are paused until the client reads.
 MAX_UNREAD_TOKENS = 256
+_PAUSE_SHARE, _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 0.002, 0.05
 
 Why = Literal["starting", "stopping", "no_worker", "poison", "deadline"]
 Item = tuple[int, Token | PromptScores]  # With the index of its request.
@@ -23,11 +25,45 @@ class UnservedError(Exception):
         self.why = why
 
 
+class Waker:
+    """Wakes readers in rounds, and after a long round leaves the loop time to hear from the workers.
+
+    A front end that falls behind thus gives each client several tokens at once, which costs little more
+    than one. Without the pause it would read one message in each round, and never catch up.
+    """
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._readers: list[asyncio.Future[None]] = []
+        self._in_round = False
+
+    def wake(self, reader: asyncio.Future[None]) -> None:
+        self._readers.append(reader)
+        if not self._in_round:
+            self._in_round = True
+            self._loop.call_soon(self._begin)
+
+    def _begin(self) -> None:
+        readers, self._readers, self._in_round = self._readers, [], bool(self._readers)
+        for reader in readers:
+            if not reader.done():
+                reader.set_result(None)
+        if readers:
+            self._loop.call_soon(self._end, time.monotonic())  # After every one of them has run.
+
+    def _end(self, began_s: float) -> None:
+        pause_s = min(_PAUSE_SHARE * (time.monotonic() - began_s), _LONGEST_PAUSE_S)
+        if pause_s < _SHORTEST_PAUSE_S:
+            self._begin()
+        else:
+            self._loop.call_later(pause_s, self._begin)
+
+
 class Stream:
     def __init__(
-        self, router: Router, requests: list[Request], now_s: float, changed: Callable[[], None]
+        self, router: Router, requests: list[Request], now_s: float, changed: Callable[[], None], waker: Waker
     ) -> None:
-        self._router, self._changed = router, changed
+        self._router, self._changed, self._waker = router, changed, waker
         self.timelines = [Timeline(now_s) for _ in requests]
         self.handles = list(map(router.submit, requests, self.timelines))
         self._unread: list[Item] = []
@@ -67,5 +103,6 @@ class Stream:
         self._wake()
 
     def _wake(self) -> None:
-        if self._reader and not self._reader.done():
-            self._reader.set_result(None)
+        if self._reader:
+            self._waker.wake(self._reader)
+            self._reader = None

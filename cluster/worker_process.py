@@ -5,7 +5,6 @@ ends, even by SIGKILL while a model loads, no worker is left behind.
 """
 
 import fcntl
-import gc
 import os
 import signal
 import sys
@@ -46,7 +45,7 @@ class RouterStream:
         threading.Thread(target=self._beat, name="pulse", daemon=True).start()
 
     def send(self, events: list[Event]) -> None:
-        self._outbox.put(Events(tuple(events)))
+        self._outbox.put(Events.of(events))
 
     def _beat(self) -> NoReturn:
         while True:
@@ -92,9 +91,7 @@ def run_worker(config: WorkerConfig) -> NoReturn:
         stream.send([StartFailed(first_line(error))])
         stream.reader.join()
         raise
-    # A full collection over torch's own objects would stall every stream for a tenth of a second.
-    gc.collect()
-    gc.freeze()
+    collector.settle()
     stream.on_commands, stream.is_advancing = worker.handle, worker.is_advancing
     stream.send([ready])
     try:

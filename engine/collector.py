@@ -15,3 +15,10 @@ def paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def settle() -> None:
+    """For a process that now begins to serve, where a full collection would stall every stream."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000)  # A step's own objects come and go by the thousand, and hold no cycles.

@@ -1,6 +1,6 @@
 """One answer on its way from tokens to text."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from engine.scheduling.request import FinishReason, Request, Sample, Token
@@ -22,11 +22,9 @@ class Delta:
 
 
 class Choice:
-    def __init__(
-        self, index: int, request: Request, options: Options, decode: Callable[[list[int]], str]
-    ) -> None:
+    def __init__(self, index: int, request: Request, options: Options, detokenizer: Detokenizer) -> None:
         self._index, self._min_tokens = index, options.min_tokens or 0
-        self._detokenizer = Detokenizer(decode, request.prompt)
+        self._detokenizer = detokenizer
         stops = [stop for stop in options.stop or () if stop]
         self._stops = StopStrings(stops, bool(options.include_stop_str_in_output)) if stops else None
         self.prompt = [] if request.prompt_logprobs is None else [Sample(request.prompt[0])]

@@ -1,7 +1,6 @@
 """`twinpool serve`, from the first check to the last process."""
 
 import asyncio
-import gc
 import ipaddress
 import json
 import logging
@@ -10,9 +9,11 @@ import signal
 import socket
 from contextlib import AsyncExitStack, suppress
 
+import uvloop
 from aiohttp import web
 from prometheus_client import disable_created_metrics
 
+from engine import collector
 from engine.errors import SetupError
 from engine.host import raise_file_limit
 from twinpool.http.app import build_app
@@ -32,7 +33,7 @@ def run(settings: Settings) -> None:
 
 def run_with(runtime: Runtime, listener: socket.socket) -> None:
     disable_created_metrics()
-    asyncio.run(_serve(runtime, listener))
+    uvloop.run(_serve(runtime, listener))
 
 
 def listen(settings: Settings) -> socket.socket:
@@ -62,7 +63,7 @@ async def _serve(runtime: Runtime, listener: socket.socket) -> None:
     async def work(stack: AsyncExitStack) -> None:
         grpc_port = await open_ports(stack, settings, service, listener)
         await service.cluster.start()
-        gc.freeze()  # A full collection over the libraries' own objects would stall every stream.
+        collector.settle()
         _announce(settings, service, listener, grpc_port)
         if reason := await next(asyncio.as_completed([terminated, service.cluster.broken])):
             raise SetupError(reason)

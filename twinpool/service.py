@@ -19,6 +19,7 @@ from twinpool.errors import RequestError, too_long, unserved
 from twinpool.generation import Ask, Generation, Rules
 from twinpool.metrics import Metrics
 from twinpool.options import MAX_CHOICES
+from twinpool.text.stream import Detokenizer
 
 if TYPE_CHECKING:
     from twinpool.model import Model
@@ -138,8 +139,13 @@ class Service:
 
     async def generate(self, call: Call, generation: Generation) -> AsyncGenerator[list[Delta], None]:
         """The tokens of all choices, as many at a time as have come. Closing it cancels them."""
-        options, metrics, decode = generation.options, self.metrics, self.model.tokenizer.decode
-        choices = [Choice(index, each, options, decode) for index, each in enumerate(generation.requests)]
+        options, metrics, tokenizer = generation.options, self.metrics, self.model.tokenizer
+        choices = [
+            Choice(
+                index, each, options, Detokenizer(tokenizer.decode, each.prompt, tokenizer.standalone_texts)
+            )
+            for index, each in enumerate(generation.requests)
+        ]
         unfinished = len(choices)
         limits = [limit for limit in (options.timeout_s, self.terms.request_timeout_s) if limit]
         left_s = call.arrived_s + min(limits) - time.monotonic() if limits else None

@@ -66,7 +66,7 @@ class PromptScores:
     samples: tuple[Sample, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # A frozen one takes several times as long to make.
 class Token:
     request_id: int
     sample: Sample

@@ -34,6 +34,14 @@ def test_every_message_survives_the_wire():
     assert set(map(type, EVENTS)) == set(typing.get_args(m.Event))
     assert wire.COMMANDS.decode(wire.COMMANDS.encode(m.Commands(COMMANDS))) == m.Commands(COMMANDS)
     assert wire.EVENTS.decode(wire.EVENTS.encode(m.Events(EVENTS))) == m.Events(EVENTS)
+    events = [
+        Token(1, Sample(5), None, 16),
+        Token(2, Sample(6)),
+        *EVENTS,
+        Token(3, Sample(0, failure="x"), "stop"),
+    ]
+    assert m.Events.of(events).items[0] == m.Tokens((1, 2), (5, 6), (16, 0))
+    assert wire.EVENTS.decode(wire.EVENTS.encode(m.Events.of(events))).spelt_out() == events
 
 
 @pytest.mark.parametrize(
@@ -77,7 +85,7 @@ def test_a_token_works_once_and_a_fenced_worker_is_neither_heard_nor_mourned():
 
             old = join(token := gateway.invite("w"))
             await old.write(m.Events((m.Hello(1),)))
-            assert await heard.get() == (m.Hello(1),)
+            assert await heard.get() == [m.Hello(1)]
             assert await join(token).code() == grpc.StatusCode.UNAUTHENTICATED
             gateway.fence("w")
             late = gateway.invite("w")
@@ -86,7 +94,7 @@ def test_a_token_works_once_and_a_fenced_worker_is_neither_heard_nor_mourned():
             assert await old.code() == grpc.StatusCode.OK
             assert await join(late).code() == grpc.StatusCode.UNAUTHENTICATED
             await new.write(m.Events((m.Hello(2),)))
-            assert await heard.get() == (m.Hello(2),) and closed == []
+            assert await heard.get() == [m.Hello(2)] and closed == []
             await new.done_writing()
             await new.code()
         await gateway.stop()

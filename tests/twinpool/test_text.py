@@ -32,7 +32,7 @@ def tokenizer(request):
 
 
 def deltas(tokenizer, prompt, output):
-    detokenizer = Detokenizer(tokenizer.decode, prompt)
+    detokenizer = Detokenizer(tokenizer.decode, prompt, tokenizer.standalone_texts)
     return [*map(detokenizer.add, output), detokenizer.flush()]
 
 

@@ -9,6 +9,9 @@ class DummyTokenizer:
     special_token_ids: frozenset[int] = frozenset()
     chat_template = "each message on a line"
 
+    def __init__(self) -> None:
+        self.standalone_texts: dict[int, str] = {}
+
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return list(text.encode())
 

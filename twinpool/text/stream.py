@@ -1,6 +1,7 @@
 """Turns generated tokens into text as they come."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT_TOKENS = 6
@@ -14,12 +15,23 @@ class Detokenizer:
     and raises on some invalid byte sequences, which a model is free to produce.
     """
 
-    def __init__(self, decode: Callable[[list[int]], str], prompt: Sequence[int]) -> None:
-        self._decode = decode
+    def __init__(
+        self,
+        decode: Callable[[list[int]], str],
+        prompt: Sequence[int],
+        standalone: Mapping[int, str] = MappingProxyType({}),
+    ) -> None:
+        """`standalone` has the text of tokens that read the same after any other, and change no later one."""
+        self._decode, self._standalone = decode, standalone
         self._pending: list[int] = []
+        self._context: list[int] = []
         self._set_context(list(prompt[-_CONTEXT_TOKENS:]))
 
     def add(self, token_id: int) -> str:
+        if not self._pending and (known := self._standalone.get(token_id)):
+            if self._context:
+                self._context, self._context_text = [], ""
+            return known
         self._pending.append(token_id)
         text = self._pending_text()
         if not text:  # A run of special tokens must not be decoded again for each one more.

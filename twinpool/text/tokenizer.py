@@ -36,6 +36,7 @@ class Tokenizer:
         self._added = {key: token.content for key, token in added.items()}
         self.special_token_ids = frozenset(key for key, token in added.items() if token.special)
         self.longest_token_chars = max(map(len, self._backend.get_vocab()))
+        self.standalone_texts = self._read_standalone_texts()
         templates = self._wrapper.chat_template or ""  # Some models have one for each purpose.
         self.chat_template: str = "".join(templates.values()) if isinstance(templates, dict) else templates
         self._reserved_names = {
@@ -84,6 +85,12 @@ class Tokenizer:
                 f"The model's chat template refused the messages: {first_line(error)}", "messages"
             ) from error
         return text
+
+    def _read_standalone_texts(self) -> dict[int, str]:
+        """In a byte-level vocabulary, a token of whole characters needs no context."""
+        token_ids = range(self._backend.get_vocab_size() if self._byte_level else 0)
+        texts = self._backend.decode_batch([[each] for each in token_ids], skip_special_tokens=True)
+        return {each: text for each, text in enumerate(texts) if text and "\ufffd" not in text}
 
     def _read_eos_token_ids(self, folder: Path) -> tuple[int, ...]:
         """Chat models often name the token that ends a turn in only one of three places."""
