@@ -12,7 +12,7 @@ from itertools import pairwise
 from tests.support.server import Server
 from twinpool.settings import DEFAULT_MODEL
 
-ROUNDS = 3
+ROUNDS = 2
 PROMPT = "Once upon a time, in a village by the sea, there lived a keeper of lamps who counted ships. " * 3
 
 
