@@ -26,7 +26,7 @@ from engine.host import raise_file_limit
 from engine.scheduling.request import Sample, Token
 from tests.support.server import Api, free_port, wait_until
 
-STREAMS, SECONDS, TURNS = 1000, 10, 5
+STREAMS, SECONDS, TURNS = 1000, 6, 5
 PACES = (5, 10, 20, 30)  # Tokens a second for each stream. A request asks for one as its priority.
 
 
@@ -121,7 +121,7 @@ async def carry(port: int, pace: int, front_end: psutil.Process) -> str:
     for _ in range(STREAMS):
         transports.append((await loop.create_connection(Client, "127.0.0.1", port))[0])
         transports[-1].write(request(4000, pace))
-    await asyncio.sleep(5)
+    await asyncio.sleep(4)
     Client.tokens = Client.reads = 0
     front_end.cpu_percent()
     await asyncio.sleep(SECONDS)

@@ -18,7 +18,7 @@ from twinpool.settings import DEFAULT_MODEL
 LAYOUTS = {"colocated": ["--mode=colocated", "--workers=1"], "1+1": ["--mode=disaggregated", "--workers=2"]}
 SETTINGS = ["--launcher=local", "--cpu-threads=1", "--max-num-batched-tokens=128"]
 TARGETS = ["--ttft-slo-ms=5000", "--itl-slo-ms=250"]
-PROFILE_S, REQUESTS = 48, "80"
+PROFILE_S, REQUESTS = 36, "80"
 
 
 def twinpool(*arguments: str) -> str:

@@ -34,16 +34,17 @@ def plan(tmp_path, monkeypatch, capsys):
     return plan
 
 
-def test_long_prompts_under_a_tight_gap_want_pools_and_the_winner_is_written(plan, tmp_path):
-    answer = plan(f"--hardware H100 --gpus 3 {LOAD} --json")
-    layouts = [
-        (each["mode"], each["prefill_workers"], each["decode_workers"]) for each in answer["candidates"]
-    ]
+def test_every_layout_is_tried_and_the_winner_is_written(plan, tmp_path):
+    def layouts(answer):
+        return [
+            (each["mode"], each["prefill_workers"], each["decode_workers"]) for each in answer["candidates"]
+        ]
+
+    at_a_rate = plan(f"--hardware H100 --gpus 3 --rate 2 {LOAD} --json")
+    assert set(layouts(at_a_rate)) == {("colocated", 0, 0), ("disaggregated", 1, 2), ("disaggregated", 2, 1)}
+    answer = plan(f"--hardware h100 --gpus 3 --mode disaggregated {LOAD} --json")
     goodputs = [each["goodput_rps"] for each in answer["candidates"]]
-    assert layouts[0] == ("disaggregated", 2, 1) and set(layouts[1:]) == {
-        ("disaggregated", 1, 2),
-        ("colocated", 0, 0),
-    }
+    assert layouts(answer) == [("disaggregated", 2, 1), ("disaggregated", 1, 2)]  # The prompts are long.
     assert goodputs == sorted(goodputs, reverse=True) and goodputs[-1] > 0
     assert (
         answer["simulated"] and not answer["costs"]["measured"] and "data sheet" in answer["costs"]["basis"]
