@@ -19,6 +19,7 @@ from twinpool.planning.simulator import Deployment
 from twinpool.settings_sources import load_settings
 
 LOAD = "--input-tokens 4000-12000 --output-tokens 90 --requests 150 --ttft-slo-ms 1000 --itl-slo-ms 10"
+NO_DECODING = "--output-tokens 2 --itl-slo-ms 100"  # Next to none, so prefill is the bottleneck.
 
 
 @pytest.fixture
@@ -42,9 +43,9 @@ def test_every_layout_is_tried_and_the_winner_is_written(plan, tmp_path):
 
     at_a_rate = plan(f"--hardware H100 --gpus 3 --rate 2 {LOAD} --json")
     assert set(layouts(at_a_rate)) == {("colocated", 0, 0), ("disaggregated", 1, 2), ("disaggregated", 2, 1)}
-    answer = plan(f"--hardware h100 --gpus 3 --mode disaggregated {LOAD} --json")
+    answer = plan(f"--hardware h100 --gpus 3 --mode disaggregated {LOAD} {NO_DECODING} --json")
     goodputs = [each["goodput_rps"] for each in answer["candidates"]]
-    assert layouts(answer) == [("disaggregated", 2, 1), ("disaggregated", 1, 2)]  # The prompts are long.
+    assert layouts(answer) == [("disaggregated", 2, 1), ("disaggregated", 1, 2)]
     assert goodputs == sorted(goodputs, reverse=True) and goodputs[-1] > 0
     assert (
         answer["simulated"] and not answer["costs"]["measured"] and "data sheet" in answer["costs"]["basis"]
@@ -53,7 +54,7 @@ def test_every_layout_is_tried_and_the_winner_is_written(plan, tmp_path):
     assert (settings.model, settings.prefill_workers, settings.itl_slo_ms) == (
         "meta-llama/Llama-3.1-8B-Instruct",
         2,
-        10,
+        100,
     )
     values = yaml.safe_load((tmp_path / "twinpool-plan-values.yaml").read_text())
     assert {name: group["replicas"] for name, group in values["workerGroups"].items()} == {
