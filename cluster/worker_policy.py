@@ -87,6 +87,9 @@ class WorkerPolicy:
         self.decode.schedule_streams(self.prefill.give_way)
         self.scheduler.seats = min(self._seats_in_memory, self._batch.cap(self.scheduler.budget))
         self.decode.admit(now_s)
+        # A resumed request that waits for held blocks keeps the granted prompts behind it waiting too.
+        while self.decode.waiting and self._is_at_rest and self.prefill.holds.break_deadlock():
+            self.decode.admit(now_s)
         self.decode.schedule_recomputes()
         for sequence in self.prefill.schedule(admitting=not self.decode.waiting):
             self.decode.adopt(sequence)
@@ -174,6 +177,10 @@ class WorkerPolicy:
                 f"{spent.streams} stream(s) takes {1000 * step_s:.0f} ms. Prompts still advance by "
                 f"{MIN_CHUNK_TOKENS} tokens a step; a higher target would read them faster.",
             )
+
+    @property
+    def _is_at_rest(self) -> bool:
+        return not (self.decode.running or self.prefill.running)
 
     def _drop(self, request_id: int) -> None:
         self._unstarted.discard(request_id)

@@ -99,7 +99,10 @@ def run_with_faults(seed):
     return run(seed, [*POOLS, ["colocated"], ["colocated"] * 3], FAULTS, salts)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+RESUME_BEHIND_A_HOLD = {7567, 8393}
+
+
+@pytest.mark.parametrize("seed", sorted({*SEEDS, *RESUME_BEHIND_A_HOLD}))
 def test_every_request_ends_once_with_the_right_tokens_whatever_fails(seed):
     run_with_faults(seed)
 
