@@ -10,11 +10,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from cluster.admin import Admin
+from cluster.balancer import Balancer
+from cluster.description import describe
 from cluster.gateway import Gateway
 from cluster.launchers import Launcher
 from cluster.layout import Layout, Node, NoNodeError, Seat, Wishes, plan_layout
-from cluster.messages import Event, Notice, Status, StepTimed
+from cluster.messages import Event, Notice, StepTimed
+from cluster.placement import Aims
 from cluster.router import Deliver, Fail, Router, Send
+from cluster.sizing import Sizer
 from cluster.stream import Stream, UnservedError, Waker, Why
 from cluster.supervisor import REMIND_EVERY_S, End, Launch, Post, Supervisor
 from cluster.worker_config import Knobs, ModelSource, WorkerConfig
@@ -28,6 +33,7 @@ _TICK_S = 0.25
 _POLL_S = 1.0
 _LINKS_TIMEOUT_S = 150.0
 _LATE_BY_TIMEOUTS = 3
+_DEFAULT_TTFT_SLO_MS = {"cuda": 2000.0, "cpu": 10_000.0}
 
 _Result = TypeVar("_Result")
 
@@ -37,6 +43,7 @@ class Patience:
     worker_timeout_s: float
     outage_timeout_s: float
     drain_grace_s: float
+    ttft_slo_ms: float | None = None
 
 
 class Cluster:
@@ -48,7 +55,12 @@ class Cluster:
         self._launcher, self._wishes, self._model, self._knobs = launcher, wishes, model, knobs
         self.router = Router(patience.outage_timeout_s)
         self.supervisor = Supervisor(self.router, patience.worker_timeout_s, patience.drain_grace_s)
-        self.max_model_len, self.itl_slo_ms = 0, 0.0  # Known once the first workers have started.
+        self.balancer = Balancer(self.router)
+        self._sizer = Sizer(wishes.min_workers or 1, wishes.max_workers) if wishes.max_workers else None
+        self.admin = Admin(self.supervisor, self.balancer, self._sizer)
+        # Known once the first workers have started.
+        self.max_model_len, self.itl_slo_ms, self.ttft_slo_ms = 0, 0.0, patience.ttft_slo_ms or 0.0
+        self._has_target, self._asked_for = bool(patience.ttft_slo_ms), 0
         self._admitting, self._ended, self._link_secret = True, False, secrets.token_hex(16)
         self._streams: dict[int, tuple[Stream, int]] = {}  # By handle.
         self._late_by_s = _LATE_BY_TIMEOUTS * patience.worker_timeout_s
@@ -74,6 +86,10 @@ class Cluster:
         await self._gateway.start()
         layout = await self._plan()
         log.info("%s on %d %s worker(s): %s", layout.mode, len(layout.seats), layout.device, layout.reason)
+        self.ttft_slo_ms = self.ttft_slo_ms or _DEFAULT_TTFT_SLO_MS[layout.device]
+        self.router.placer.aims = Aims(
+            self.ttft_slo_ms / 1000, layout.adaptive, holds_first_token=self._has_target
+        )
         self.supervisor.follow(layout, time.monotonic())
         self._spawn(self._tick_forever())
         self._spawn(self._poll_forever())
@@ -137,34 +153,24 @@ class Cluster:
                 del self._streams[handle]
 
     def describe(self) -> dict[str, Any]:
-        totals = self.router.totals
-        return {
-            "mode": self.supervisor.layout.mode,
-            "workers": [self._describe(post) for post in self.supervisor.posts.values()],
-            "kv_transfers": {
-                "completed": totals.transfers_completed,
-                "failed": totals.transfers_failed,
-                "bytes": totals.transfer_bytes,
-            },
-            "resumes": totals.resumes.total(),
-            "unplaced_requests": self.router.unplaced,
-        }
+        return describe(self.router, self.supervisor, self.balancer, time.monotonic())
 
-    def _describe(self, post: Post) -> dict[str, Any]:
-        seat, member = post.seat, self.router.members.get(post.seat.worker_id)
-        return {
-            "id": seat.worker_id,
-            "role": seat.role,
-            "state": post.state,
-            "pid": post.pid,
-            "node": seat.node and seat.node.address,
-            "device": self.supervisor.layout.device,
-            "kv_blocks_total": member.ready.kv_blocks_total if member else 0,
-            **dataclasses.asdict(member.status if member else Status()),
-            "links": len(self.router.links.of(seat.worker_id)) if member else 0,
-            "restarts": max(0, post.launches - 1),
-            "last_error": post.error,
-        }
+    def tick(self) -> None:
+        now, supervisor = time.monotonic(), self.supervisor
+        if not self.refusal:
+            self.balancer.tick(now)
+            if self._sizer:
+                self._resize(self._sizer.wanted(self.balancer.busy_workers, supervisor.size, now))
+        supervisor.tick(now, replacing=not supervisor.hopeless)
+        self.router.tick(now)
+        self._carry_out()
+
+    def _resize(self, workers: int) -> None:
+        if workers != self.supervisor.size:
+            log.info(
+                "going to %d worker(s), as the load would keep %.1f busy", workers, self.balancer.busy_workers
+            )
+            self.supervisor.resize(workers)
 
     # Inputs
 
@@ -203,10 +209,7 @@ class Cluster:
 
     async def _tick_forever(self) -> None:
         while True:
-            now = time.monotonic()
-            self.supervisor.tick(now, replacing=not self.supervisor.hopeless)
-            self.router.tick(now)
-            self._carry_out()
+            self.tick()
             await asyncio.sleep(_TICK_S)
 
     async def _poll_forever(self) -> None:
@@ -219,6 +222,8 @@ class Cluster:
                     nodes = await self._in_launcher(self._launcher.nodes)
                     self.supervisor.follow(self.supervisor.layout.on(nodes), time.monotonic())
                     self._carry_out()
+                    if self._sizer and self._asked_for != self.supervisor.size:
+                        await self._ask_for_nodes()
                 for worker_id, post in list(self.supervisor.posts.items()):
                     if post.state == "starting" and not post.pid:
                         await self._expect_no_reason(post, self._launcher.exit_reason, worker_id)
@@ -236,8 +241,16 @@ class Cluster:
 
     # Outputs
 
+    async def _ask_for_nodes(self) -> None:
+        layout, workers = self.supervisor.layout, self.supervisor.size
+        cores = min((node.cores for node in layout.nodes), default=1)  # A CPU worker takes a whole node.
+        await self._in_launcher(
+            self._launcher.ask_for, workers, {"GPU": 1} if layout.device == "cuda" else {"CPU": cores}
+        )
+        self._asked_for = workers
+
     def _carry_out(self) -> None:
-        for order in self.supervisor.drain():
+        for order in self.supervisor.drain() + self.balancer.drain():
             match order:
                 case Launch(seat, node):
                     self._spawn(self._launch(self._config(seat, node), node))
@@ -282,7 +295,7 @@ class Cluster:
         layout = self.supervisor.layout
         return WorkerConfig(
             id=seat.worker_id,
-            role=seat.role,
+            role=layout.built_as(seat),
             model=self._model,
             knobs=self._knobs,
             device=layout.device,
@@ -301,7 +314,7 @@ class Cluster:
     def _address(self, node: Node) -> str:
         return node.address if self._launcher.nodes_may_change else _LOOPBACK
 
-    async def _in_launcher(self, call: Callable[..., _Result], *arguments: str) -> _Result:
+    async def _in_launcher(self, call: Callable[..., _Result], *arguments: object) -> _Result:
         return await asyncio.wrap_future(self._launcher_thread.submit(call, *arguments))
 
     def _spawn(self, job: Any) -> None:

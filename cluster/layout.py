@@ -37,10 +37,14 @@ class Wishes:
     workers: int | None = None
     prefill_workers: int | None = None
     decode_workers: int | None = None
+    min_workers: int | None = None
+    max_workers: int | None = None
 
     @property
     def count(self) -> int | None:
-        """How many workers were asked for, if the settings say."""
+        """How many workers to start with, if the settings say."""
+        if self.max_workers and not (self.workers or self.prefill_workers or self.decode_workers):
+            return self.min_workers or 1
         if self.workers or not (self.prefill_workers or self.decode_workers):
             return self.workers
         return (self.prefill_workers or 1) + (self.decode_workers or 1)
@@ -62,6 +66,12 @@ class Layout:
     fills: bool = False  # There is a seat for each GPU, or else for each node, whichever nodes there are.
     labelled: bool = False  # Only labelled nodes are used.
     seats_per_place: int = 1  # How many workers may share a GPU, or a node that has none.
+    why_fixed: str = ""  # Without a reason, roles may change, and any worker may do either phase.
+    spare_seats: int = 0  # That many start empty.
+
+    @property
+    def adaptive(self) -> bool:
+        return not self.why_fixed
 
     @property
     def nodes(self) -> Counter[Node]:
@@ -70,25 +80,36 @@ class Layout:
     def workers_on_gpu(self, node: Node) -> int:
         return -(-self.nodes[node] // node.gpus) if self.device == "cuda" else 1
 
+    def built_as(self, seat: Seat) -> Role:
+        """The role that the worker derives its limits for."""
+        return "colocated" if self.adaptive else seat.role
+
     def links_of(self, seat: Seat) -> int:
         """The most links that the worker may have. It sets memory aside for them."""
+        if self.adaptive:
+            return MAX_LINKS if self.fills else min(MAX_LINKS, len(self.seats) - 1)
         if seat.role == "colocated":
             return 0
         peers = sum(other.role != seat.role for other in self.seats)
         enough = max(MAX_LINKS, -(-peers // (len(self.seats) - peers)))
         return enough if self.fills else min(peers, enough)
 
-    def lacking(self) -> list[str]:
+    def lacking(self, workers: int | None = None) -> list[str]:
         """What it would take to have every worker that was asked for, and both pools."""
-        waiting = Counter(seat.role for seat in self.seats if not seat.node)
+        spare = len(self.seats) - (len(self.seats) if workers is None else workers)
+        waiting = Counter([seat.role for seat in self.seats if not seat.node][::-1][spare:][::-1])
         if self.fills:
             roles = _POOLS if self.mode == "disaggregated" else ("colocated",)
             waiting.update(role for role in roles if all(seat.role != role for seat in self.seats))
         place = "a free GPU" if self.device == "cuda" else "a free node with a CPU"
         return [
-            f"{place} for {workers} {role} worker(s)"
-            + (f", labelled {ROLE_LABEL}={role}" if self.labelled and role in _POOLS else "")
-            for role, workers in waiting.items()
+            f"{place} for {missing} {role} worker(s)"
+            + (
+                f", labelled {ROLE_LABEL}={role}"
+                if self.labelled and role in _POOLS and not self.spare_seats
+                else ""
+            )
+            for role, missing in waiting.items()
         ]
 
     def on(self, nodes: list[Node]) -> "Layout":
@@ -112,7 +133,7 @@ class Layout:
         return replace(self, seats=tuple(seats))
 
     def _fits(self, seat: Seat, node: Node) -> bool:
-        return not self.labelled or seat.role in ("colocated", node.label)
+        return not self.labelled or bool(self.spare_seats) or seat.role in ("colocated", node.label)
 
     def _role_for(self, node: Node, seats: list[Seat]) -> Role:
         if self.mode == "colocated":
@@ -134,23 +155,29 @@ def plan_layout(wishes: Wishes, nodes: list[Node], fill: bool) -> Layout:
     places = [node for node in usable for _ in range(node.gpus if on_gpus else 1)]
     least = 2 if wishes.mode == "disaggregated" else 1
     workers = wishes.count or max(len(places) if fill else 1, least)
-    hosts = [places[index % len(places)] for index in range(workers)]
-    mode, reason = _choose_mode(wishes, len(set(hosts)), labelled)
-    fills, device = fill and not wishes.count, _device(on_gpus)
+    most = wishes.max_workers or workers
+    hosts = [places[index % len(places)] for index in range(most)]
+    mode, reason = _choose_mode(wishes, len(set(hosts[:workers])), labelled)
+    roles = _roles(wishes, mode, workers)
+    # On a cluster that can grow, a worker with no place of its own waits for a new node.
+    waits = labelled or (fill and most > workers)
     seats: list[Seat] = []
-    for role, node in zip(_roles(wishes, mode, workers), hosts, strict=True):
-        seats.append(_new_seat(role, None if labelled else node, seats))
-    if labelled:
-        return Layout(mode, reason, device, tuple(seats), fills, labelled).on(nodes)
-    if on_gpus and workers > len(places):
-        reason += (
-            f". {workers} workers share {len(places)} GPU(s), which works but is slower than one on each"
-        )
-    return Layout(mode, reason, device, tuple(seats), fills, seats_per_place=-(-workers // len(places)))
-
-
-def _device(on_gpus: bool) -> Literal["cpu", "cuda"]:
-    return "cuda" if on_gpus else "cpu"
+    for role, node in zip(roles + roles[-1:] * (most - workers), hosts, strict=True):
+        seats.append(_new_seat(role, None if waits else node, seats))
+    if on_gpus and most > len(places) and not waits:
+        reason += f". {most} workers share {len(places)} GPU(s), which works but is slower than one on each"
+    layout = Layout(
+        mode,
+        reason,
+        "cuda" if on_gpus else "cpu",
+        tuple(seats),
+        fills=fill and not wishes.count,
+        labelled=labelled,
+        seats_per_place=1 if waits else -(-most // len(places)),
+        why_fixed="" if wishes.mode == "auto" else f"--mode {wishes.mode} was given",
+        spare_seats=most - workers,
+    )
+    return layout.on(nodes) if waits else layout
 
 
 def _usable(nodes: list[Node], on_gpus: bool, labelled: bool) -> list[Node]:

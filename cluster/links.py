@@ -1,4 +1,8 @@
-"""The router's account of which prefill worker can send to which decode worker. Pure."""
+"""The router's account of which prefill worker can send to which decode worker. Pure.
+
+After a change of role, a link that points the wrong way is retired: it takes no new hand-off, and is
+closed when its last one ends.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,6 +13,11 @@ from cluster.records import Member
 from kvtransfer.protocol import Connect, Disconnect
 
 RECONNECT_AFTER_S = 2.0
+_FIRST_LAG_S_PER_TOKEN = {
+    True: 1e-7,
+    False: 1e-6,
+}  # By whether both ends are on one node. Hopeful, so that it gets tried.
+_LAG_WEIGHT = 0.1
 
 
 @dataclass(eq=False)
@@ -16,12 +25,14 @@ class Link:
     id: int
     sender: str
     receiver: str
-    is_local: bool  # Both ends are on one node.
+    lag_s_per_token: float  # From the end of prefill to the end of the transfer.
     confirmed_by: set[str] = field(default_factory=set)
+    is_up: bool = False
+    handoffs: int = 0  # Under way.
 
-    @property
-    def is_up(self) -> bool:
-        return len(self.confirmed_by) == 2
+    def observe(self, lag_s: float, tokens: int) -> None:
+        # A short prompt's lag is nearly all fixed, and says little about a long one's.
+        self.lag_s_per_token += _LAG_WEIGHT * (lag_s / max(tokens, 1024) - self.lag_s_per_token)
 
 
 class Links:
@@ -32,6 +43,7 @@ class Links:
         self._open: dict[int, Link] = {}
         self._pairs: dict[str, dict[str, Link]] = {}  # By one end, then the other. Cut links stay here.
         self._cut: dict[Link, float] = {}  # With when to try the pair again.
+        self._retired: dict[str, dict[Link, None]] = {}  # By either end. They still take its memory.
         self._ids = count(1)
 
     def get(self, link_id: int) -> Link | None:
@@ -47,7 +59,7 @@ class Links:
 
     def add_worker(self, worker_id: str) -> list[Link]:
         """Returns the links that were closed to make room."""
-        self._pairs[worker_id] = {}
+        self._pairs[worker_id], self._retired[worker_id] = {}, {}
         return self._link_up(self._members[worker_id])
 
     def remove_worker(self, worker_id: str) -> list[Link]:
@@ -55,18 +67,38 @@ class Links:
         peers = list(self._pairs[worker_id])
         for link in list(self._pairs[worker_id].values()):
             self._forget(link)
-        del self._pairs[worker_id]
-        return [
-            link for peer in peers if peer in self._members for link in self._link_up(self._members[peer])
-        ]
+        for link in list(self._retired[worker_id]):
+            peers += [link.sender, link.receiver]
+            self._close(link)
+        del self._pairs[worker_id], self._retired[worker_id]
+        return self._link_all(peers)
+
+    def follow_role(self, member: Member) -> list[Link]:
+        """Call it once the role has changed. Returns the links that were closed to make room."""
+        peers = list(self._pairs[member.id])
+        for link in list(self._pairs[member.id].values()):
+            if link.handoffs:
+                self._unpair(link)
+                self._retired[link.sender][link] = self._retired[link.receiver][link] = None
+            else:
+                self._forget(link)
+        return self._link_all([member.id, *peers])
+
+    def close_retired(self) -> list[Link]:
+        """Those that are idle. Returns the links that were closed to make room for their successors."""
+        idle = {link: None for links in self._retired.values() for link in links if not link.handoffs}
+        for link in idle:
+            self._close(link)
+        return self._link_all([end for link in idle for end in (link.sender, link.receiver)])
 
     def confirm(self, link_id: int, worker_id: str) -> None:
         if link := self._open.get(link_id):
             link.confirmed_by.add(worker_id)
+            link.is_up = len(link.confirmed_by) == 2
 
     def cut(self, link_id: int, now_s: float) -> Link | None:
-        """Closes both ends. Returns the link, unless it was closed already."""
-        if link := self._open.get(link_id):
+        """Closes both ends, of a retired link once it is idle. Returns it, unless it was closed already."""
+        if (link := self._open.get(link_id)) and link not in self._retired[link.sender]:
             self._close(link)
             self._cut[link] = now_s + RECONNECT_AFTER_S
         return link
@@ -76,12 +108,16 @@ class Links:
             del self._cut[link]
             self._connect(self._members[link.sender], self._members[link.receiver])
 
+    def _link_all(self, worker_ids: list[str]) -> list[Link]:
+        members = [self._members[each] for each in dict.fromkeys(worker_ids) if each in self._members]
+        return [link for member in members for link in self._link_up(member)]
+
     def _link_up(self, member: Member) -> list[Link]:
         own, closed = self._pairs[member.id], []
         peers = [
             each
             for each in self._members.values()
-            if {each.role, member.role} == {"prefill", "decode"} and each.id not in own
+            if (each.role == "prefill") != (member.role == "prefill") and each.id not in own
         ]
         peers.sort(
             key=lambda each: (self._is_full(each), each.node != member.node, len(self._pairs[each.id]))
@@ -99,10 +135,12 @@ class Links:
         return closed
 
     def _is_full(self, member: Member) -> bool:
-        return len(self._pairs[member.id]) >= member.ready.max_links
+        return len(self._pairs[member.id]) + len(self._retired[member.id]) >= member.ready.max_links
 
     def _connect(self, sender: Member, receiver: Member) -> None:
-        link = Link(next(self._ids), sender.id, receiver.id, sender.node == receiver.node)
+        link = Link(
+            next(self._ids), sender.id, receiver.id, _FIRST_LAG_S_PER_TOKEN[sender.node == receiver.node]
+        )
         self._open[link.id] = self._pairs[sender.id][receiver.id] = self._pairs[receiver.id][sender.id] = link
         host, port = receiver.ready.rendezvous_host, receiver.ready.rendezvous_port
         for end in (receiver, sender):
@@ -111,10 +149,14 @@ class Links:
     def _forget(self, link: Link) -> None:
         if self._cut.pop(link, None) is None:
             self._close(link)
+        self._unpair(link)
+
+    def _unpair(self, link: Link) -> None:
         del self._pairs[link.sender][link.receiver], self._pairs[link.receiver][link.sender]
 
     def _close(self, link: Link) -> None:
         del self._open[link.id]
-        link.confirmed_by.clear()
+        link.is_up = False
         for end in (link.receiver, link.sender):
+            self._retired[end].pop(link, None)
             self._send(end, Disconnect(link.id))

@@ -78,12 +78,28 @@ class Machine:
 
 
 @dataclass(frozen=True, slots=True)
+class Abilities:
+    """What the router forecasts a worker's steps by."""
+
+    cost: CostModel
+    seats: int
+    kv_tokens: int
+    chunk_tokens: int  # Of prompts in a step.
+    long_prompt_tokens: int
+    aim_s: float  # The longest step that it plans beside a stream.
+    chunking: bool
+    prefix_caching: bool
+    sliding_window: int | None
+
+
+@dataclass(frozen=True, slots=True)
 class Ready:
     kv_blocks_total: int
     max_model_len: int
     rendezvous_host: str
     rendezvous_port: int
     summary: str  # The worker's limits and memory budget, for the log.
+    abilities: Abilities
     max_links: int = 0  # As many as it has set memory aside for.
     itl_slo_ms: float = 0.0
     machine: Machine | None = None
@@ -99,6 +115,22 @@ class Started:
     """A prompt has left the queue: its first chunk is in the step that begins now."""
 
     request_id: int
+
+
+@dataclass(slots=True)
+class Progress:
+    """A step has ended with this much of a prompt read, and more to come."""
+
+    request_id: int
+    tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Pace:
+    """How much slower than the cost model its steps run of late."""
+
+    chunk_drift: float = 1.0
+    decode_drift: float = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,7 +174,8 @@ class Notice:
 
 Event = (
     Hello | Pulse | Leaving | Ready | StartFailed | Status | Notice | Started | PromptScores | Token
-    | StepTimed | Vacate | Grant | Announce | FirstToken | Received | HandoffFailed | LinkUp | LinkDown
+    | Progress | Pace | StepTimed | Vacate | Grant | Announce | FirstToken | Received | HandoffFailed
+    | LinkUp | LinkDown
 )  # fmt: skip
 
 

@@ -1,32 +1,188 @@
-"""Chooses the workers for a request. Pure."""
+"""Chooses the workers for a request. Pure.
 
+It forecasts each promising way to serve the request: read where it is written, or read on a prefill
+worker and handed off. Of those in time it takes the cheapest, and otherwise the soonest.
+"""
+
+import math
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 
+from cluster.forecast import forecast
 from cluster.links import Link, Links
-from cluster.messages import Role
-from cluster.records import Member
+from cluster.prefixes import Keys, Prefixes, keys_of
+from cluster.records import Booking, Forecast, Member, Placement, Record
+from engine.scheduling.cost import Drift
+from engine.scheduling.request import Request
+
+_SHORTLIST = 3  # Workers that are looked at for each merit: queue, load and cached prefix.
+# Work delays whoever comes next, so a second of it counts as this many of waiting.
+_WORK_WEIGHT = 4
+_NO_WAIT_SHARE = 0.1  # Of the target. With a shorter wait there is no overload, and nothing is refused.
+_MOST_MARGIN, _NEARLY_FULL = 2.0, 0.8
+_FIRST_ANSWER_TOKENS, _ANSWERS_REMEMBERED = 128.0, 200
+
+_by_queue, _by_load = attrgetter("unread_us", "load_tokens"), attrgetter("load_tokens")
 
 
-@dataclass(frozen=True, slots=True)
-class Placement:
-    worker_id: str  # It writes the answer.
-    link: Link | None = None  # Set if another worker reads the prompt.
-    lacks_link: bool = False  # Both pools are alive, but no link joins them here.
+@dataclass(frozen=True)
+class Aims:
+    ttft_s: float = math.inf
+    adaptive: bool = False  # Any worker may do either phase.
+    holds_first_token: bool = False  # Until the second, where a hand-off would make that one late.
+    prefix_aware: bool = True  # Off only to measure what it gains.
 
 
-def choose(members: dict[str, Member], links: Links, length: int, tokens_left: int) -> Placement | None:
-    """The least loaded of each pool. While a pool is empty, the other does both phases."""
-    candidates = [member for member in members.values() if member.is_open]
-    if not candidates:
-        return None
-    role: Role = "prefill" if tokens_left == 1 else "decode"
-    writer = min(candidates, key=lambda each: (each.role != role, each.load_tokens))
-    if tokens_left == 1 or writer.role != "decode":
-        return Placement(writer.id)
+class Placer:
+    def __init__(self, members: dict[str, Member], links: Links) -> None:
+        self.aims, self._members, self._links = Aims(), members, links
+        self._prefixes = Prefixes()
+        self.arrivals: deque[Placement] = deque(maxlen=100_000)  # Placed or refused. The balancer takes them.
+        self.answer_tokens, self._answers = _FIRST_ANSWER_TOKENS, 1  # The recent mean.
+        self._errors = {False: Drift(), True: Drift()}  # Of the forecasts for short and for long prompts.
 
-    def cost(link: Link) -> int:
-        # A reader on the same node is worth waiting behind one more prompt of this length.
-        return members[link.sender].load_tokens + (0 if link.is_local else length)
+    def add_worker(self, member: Member) -> None:
+        if member.ready.abilities.prefix_caching and self.aims.prefix_aware:
+            self._prefixes.add_worker(member.id, member.ready.abilities.kv_tokens)
 
-    link = min((each for each in links.of(writer.id) if members[each.sender].is_open), key=cost, default=None)
-    return Placement(writer.id, link, not link and any(each.role == "prefill" for each in candidates))
+    def remove_worker(self, worker_id: str) -> None:
+        self._prefixes.remove_worker(worker_id)
+
+    def choose(self, request: Request) -> Placement | None:
+        """While a pool is empty, the other does both phases."""
+        pools: tuple[list[Member], list[Member]] = ([], [])
+        for member in self._members.values():
+            if not (member.leaving or member.isolated):
+                pools[member.role == "prefill"].append(member)
+        writers, readers = pools
+        if not (writers or readers):
+            return None
+        keys, length = self._keys(request), len(request.prompt) + len(request.output)
+        holders = [self._members[each] for each in self._prefixes.best_holders(keys, _SHORTLIST)]
+        readers, writers = _shortlist(readers, holders), _shortlist(writers, holders)
+
+        def best_on(members: list[Member]) -> Forecast | None:
+            return min(
+                (self._forecast(each, each, None, keys, length) for each in members),
+                key=self._cost,
+                default=None,
+            )
+
+        if request.max_tokens - len(request.output) == 1:
+            only = best_on(readers + writers if self.aims.adaptive else readers or writers)
+            return self._placement(only, None, keys, "one token needs no hand-off") if only else None
+        handoff = min(self._handoffs(readers, writers, keys, length), key=self._cost, default=None)
+        if handoff and not self.aims.adaptive:
+            return self._placement(handoff, None, keys, "the pools are fixed")
+        local = best_on(writers or readers)
+        assert local
+        if (
+            self.aims.adaptive
+            and readers
+            and not self._is_easy(local)
+            and not (handoff and self._is_easy(handoff))
+        ):
+            local = min(local, best_on(readers) or local, key=self._cost)
+        if not handoff:
+            lacks_link = bool(readers and writers)
+            placement = self._placement(
+                local, None, keys, "no link is up" if lacks_link else "there is one pool"
+            )
+            placement.lacks_link = lacks_link and not self.aims.adaptive
+            return placement
+        chosen, rival = sorted((handoff, local), key=self._cost)
+        if chosen.cached_tokens > rival.cached_tokens:
+            reason = "more of the prompt is cached there"
+        elif self._is_in_time(chosen) and not self._is_in_time(rival):
+            reason = "the other route would miss the target"
+        else:
+            reason = "the stream begins sooner"
+        return self._placement(chosen, rival, keys, reason)
+
+    def on(self, member: Member, request: Request, reason: str) -> Placement:
+        keys, length = self._keys(request), len(request.prompt) + len(request.output)
+        return Placement(self._forecast(member, member, None, keys, length), reason, keys=keys)
+
+    def book(self, placement: Placement, length: int) -> Booking:
+        booking = Booking(placement, length)
+        for member in booking.charged:
+            self._prefixes.add(member.id, placement.keys, length)
+        return booking
+
+    def learn_start(self, predicted: Forecast, waited_s: float) -> None:
+        """Of the first token that comes from the writer."""
+        if predicted.ttft_s > self.aims.ttft_s / (2 * _MOST_MARGIN):
+            self._errors[predicted.is_long].observe(predicted.ttft_s + predicted.second_token_s, waited_s)
+
+    def learn_answer(self, record: Record, booking: Booking) -> None:
+        """The next turn of a conversation begins with this one's answer."""
+        self._answers = min(self._answers + 1, _ANSWERS_REMEMBERED)
+        writer, request = booking.forecast.writer, record.request
+        length = booking.charged[writer]  # Its answer included.
+        self.answer_tokens += (length - len(request.prompt) - self.answer_tokens) / self._answers
+        if self._prefixes:
+            keys = keys_of(request.prompt + tuple(record.output), request.cache_salt, booking.keys)
+            self._prefixes.add(writer.id, keys, length)
+
+    def _keys(self, request: Request) -> Keys:
+        cacheable = self._prefixes and request.prompt_logprobs is None
+        return keys_of(request.prompt + request.output, request.cache_salt) if cacheable else []
+
+    def _handoffs(
+        self, readers: list[Member], writers: list[Member], keys: Keys, length: int
+    ) -> Iterator[Forecast]:
+        """Each reader with its least loaded writer, and the best writers with their least busy reader."""
+        members, links = self._members, dict[Link, None]()
+        for reader in readers:
+            if usable := self._usable(reader):
+                links[min(usable, key=lambda each: members[each.receiver].load_tokens)] = None
+        for writer in writers[:2] if readers else ():
+            if usable := self._usable(writer):
+                links[
+                    min(usable, key=lambda each: (members[each.sender].unread_us, each.lag_s_per_token))
+                ] = None
+        return (
+            self._forecast(members[each.sender], members[each.receiver], each, keys, length) for each in links
+        )
+
+    def _usable(self, member: Member) -> list[Link]:
+        members = self._members
+        return [
+            each
+            for each in self._links.of(member.id)
+            if members[each.sender].is_open and members[each.receiver].is_open
+        ]
+
+    def _forecast(
+        self, reader: Member, writer: Member, link: Link | None, keys: Keys, length: int
+    ) -> Forecast:
+        cached = self._prefixes.cached_tokens(reader.id, keys)
+        sent = length - self._prefixes.cached_tokens(writer.id, keys) if link else 0
+        return forecast(reader, writer, link, length, cached, sent, self.answer_tokens)
+
+    def _is_in_time(self, predicted: Forecast) -> bool:
+        margin = min(max(1.0, self._errors[predicted.is_long].factor), _MOST_MARGIN)
+        return margin * (predicted.ttft_s + predicted.second_token_s) <= self.aims.ttft_s
+
+    def _is_easy(self, predicted: Forecast) -> bool:
+        """Otherwise a prefill worker may keep the stream."""
+        return self._is_in_time(predicted) and predicted.fullness < _NEARLY_FULL
+
+    def _cost(self, predicted: Forecast) -> tuple[bool, float]:
+        seconds = predicted.ttft_s + predicted.second_token_s
+        if not self._is_in_time(predicted):
+            return True, seconds
+        return False, seconds + predicted.work_s * (_WORK_WEIGHT - 1)
+
+    def _placement(self, chosen: Forecast, rival: Forecast | None, keys: Keys, reason: str) -> Placement:
+        too_late = not self._is_in_time(chosen) and chosen.wait_s > _NO_WAIT_SHARE * self.aims.ttft_s
+        return Placement(chosen, reason, rival, too_late=too_late, keys=keys)
+
+
+def _shortlist(members: list[Member], holders: list[Member]) -> list[Member]:
+    """Those that hold a prefix, then the least loaded, then those with the shortest queue."""
+    held = [each for each in holders if each in members]
+    by_load = sorted(members, key=_by_load)[:_SHORTLIST]
+    return list(dict.fromkeys(held + by_load + sorted(members, key=_by_queue)[:_SHORTLIST]))

@@ -14,10 +14,23 @@ from itertools import count
 from typing import Literal
 
 from cluster.links import Link, Links
-from cluster.messages import Cancel, Command, Event, Notice, Reserve, Started, Status, Submit, Vacate
-from cluster.placement import Placement, choose
+from cluster.messages import (
+    Cancel,
+    Command,
+    Event,
+    Notice,
+    Pace,
+    Progress,
+    Reserve,
+    Role,
+    Started,
+    Status,
+    Submit,
+    Vacate,
+)
+from cluster.placement import Placer
 from cluster.quarantine import Quarantine, Trial
-from cluster.records import Member, Record, Timeline, Totals
+from cluster.records import Forecast, Member, Placement, Record, Timeline, Totals
 from engine.scheduling.request import PromptScores, Request, Token
 from kvtransfer.protocol import Announce, FirstToken, Grant, HandoffFailed, LinkDown, LinkUp, Received
 
@@ -49,13 +62,14 @@ class Router:
     def __init__(self, outage_timeout_s: float = math.inf) -> None:
         self.members: dict[str, Member] = {}
         self.links = Links(self.members, self._send)
-        self.totals = Totals()
+        self.placer, self.totals = Placer(self.members, self.links), Totals()
         self._outage_timeout_s = outage_timeout_s
         self._effects: list[Effect] = []
         self._records: dict[int, Record] = {}  # By handle, which is the order of arrival.
         self._placed: dict[int, Record] = {}  # By current id.
         self._parked: dict[int, Record] = {}
         self._paused: set[int] = set()
+        self._holding: dict[int, Record] = {}
         self._quarantine = Quarantine()
         self._ids = count(1)
 
@@ -78,6 +92,10 @@ class Router:
 
     def tick(self, now_s: float) -> None:
         self.links.reconnect(now_s)
+        self._reroute(self.links.close_retired())
+        for record in list(self._holding.values()):
+            if now_s - record.timeline.arrived_s > self.placer.aims.ttft_s:
+                self._release(record, now_s)
         if self.has_worker:
             return
         for record in [*self._parked.values(), *self._quarantine.suspects.values()]:
@@ -87,10 +105,15 @@ class Router:
 
     # From clients
 
-    def submit(self, request: Request, timeline: Timeline) -> int:
+    def refuse(self, placement: Placement) -> None:
+        self.totals.refusals += 1
+        self.placer.arrivals.append(placement)
+
+    def submit(self, request: Request, timeline: Timeline, placement: Placement | None = None) -> int:
+        """A placement that is given must be the placer's latest."""
         handle = next(self._ids)
         record = self._records[handle] = Record(replace(request, arrival=handle), timeline)
-        self._place(record)
+        self._place(record, placement)
         return handle
 
     def cancel(self, handle: int) -> None:
@@ -98,6 +121,7 @@ class Router:
             self._withdraw(record)
             self._parked.pop(handle, None)
             self._paused.discard(handle)
+            self._holding.pop(handle, None)
             self._quarantine.suspects.pop(handle, None)
             if (trial := self._quarantine.trial) and trial.record is record:
                 self._next_trial(trial)
@@ -107,7 +131,7 @@ class Router:
         trial = self._quarantine.trial
         if (
             (record := self._records.get(handle))
-            and record.charged
+            and record.booking
             and not (trial and trial.record is record)
         ):
             self._paused.add(handle)
@@ -122,8 +146,17 @@ class Router:
 
     def add_worker(self, member: Member) -> None:
         self.members[member.id] = member
+        self.placer.add_worker(member)
         self._reroute(self.links.add_worker(member.id))
         self._settle()
+
+    def set_role(self, worker_id: str, role: Role) -> None:
+        """It decides what the worker is given next. What the worker has, it finishes."""
+        member = self.members[worker_id]
+        changes_pool, member.role = (member.role == "prefill") != (role == "prefill"), role
+        if changes_pool:
+            self.totals.role_changes += 1
+            self._reroute(self.links.follow_role(member))
 
     def drain_worker(self, worker_id: str) -> None:
         """Moves its requests as soon as another worker can take them. Until then they run on."""
@@ -140,6 +173,7 @@ class Router:
         blamed = set(self._records_on({each.id for each in gone.values() if not each.leaving}))
         for worker_id in gone:
             del self.members[worker_id]
+            self.placer.remove_worker(worker_id)
         for record in displaced:
             self._interrupt(record, "death" if record in blamed else "drain")
         self._reroute([link for worker_id in gone for link in self.links.remove_worker(worker_id)])
@@ -160,6 +194,10 @@ class Router:
         match event:
             case Token() if record := self._placed.get(event.request_id):
                 self._token(member, record, event, now_s)
+            case Progress(request_id, tokens) if (record := self._placed.get(request_id)) and record.booking:
+                record.booking.read_to(tokens)
+            case Pace():
+                member.pace = event
             case Status():
                 self.totals.preemptions[member.role] += event.preemptions - member.status.preemptions
                 member.status = event
@@ -174,14 +212,18 @@ class Router:
                     self._send(link.sender, event)
             case Announce(link_id=link_id) | FirstToken(link_id=link_id) if link := self.links.get(link_id):
                 self._send(link.receiver, event)  # Even for a request that has gone.
+                if record := self._placed.get(event.request_id):
+                    record.read_s = now_s
             case Received(request_id, size_bytes):
                 self.totals.transfers_completed += 1
                 self.totals.transfer_bytes += size_bytes
-                if (record := self._placed.get(request_id)) and (link := self._link_of(record)):
-                    self._discharge(record, link.sender)
-                    record.link_id, record.timeline.received_s = None, record.timeline.received_s or now_s
+                if (record := self._placed.get(request_id)) and record.link and record.booking:
+                    record.link.observe(now_s - record.read_s, len(record.request.prompt))
+                    record.booking.end(record.booking.forecast.reader)
+                    record.timeline.received_s = record.timeline.received_s or now_s
+                    self._leave_link(record)
             case HandoffFailed(request_id, reason):
-                if (record := self._placed.get(request_id)) and (link := self._link_of(record)):
+                if (record := self._placed.get(request_id)) and (link := record.link):
                     self._effects.append(Notice(f"recomputing a prompt, because {reason}"))
                     self._recompute(record, link)
             case LinkUp(link_id):
@@ -191,24 +233,38 @@ class Router:
                 self._reroute([link])
             case Vacate(ticket) if (trial := self._quarantine.trial) and trial.ticket == ticket:
                 if self._quarantine.suspects:
-                    self._place(self._quarantine.call_next(trial), Placement(worker_id))
+                    self._place_on(
+                        self._quarantine.call_next(trial), member, "it is suspected of killing workers"
+                    )
                 else:
                     self._next_trial(trial)
 
-    def count_tokens(self, worker_id: str, request_id: int, tokens: int) -> None:
+    def count_tokens(self, request_id: int, tokens: int) -> None:
         """For a simulator, which adds up a steady stream's tokens in place of sending them."""
-        self._charge(self._placed[request_id], worker_id, tokens)
+        if booking := self._placed[request_id].booking:
+            booking.add_tokens(tokens)
 
     def _token(self, member: Member, record: Record, token: Token, now_s: float) -> None:
-        if not record.output:
-            record.timeline.first_token_s = now_s
+        booking = record.booking
+        assert booking
+        booking.add_tokens(1)
         record.output.append(token.sample.token_id)
         self.totals.tokens[member.role] += 1
-        self._effects.append(Deliver(record.handle, token))
-        record.charged[member.id] += 1
-        member.load_tokens += 1
+        if (
+            member is booking.forecast.writer
+            and len(record.output) <= 2 - (member is booking.forecast.reader)
+            and not record.timeline.resumes
+        ):
+            self.placer.learn_start(booking.forecast, now_s - record.timeline.arrived_s)
+        if len(record.output) == 1:
+            self._first_token(record, booking.forecast, token, now_s)
+        else:
+            if record.held:
+                self._release(record, now_s)
+            self._effects.append(Deliver(record.handle, token))
         if token.finish_reason:
-            self._discharge(record, member.id)
+            self.placer.learn_answer(record, booking)
+            booking.end(member)
             self.cancel(record.handle)
         elif (
             member.isolated
@@ -217,27 +273,52 @@ class Router:
         ):
             self._next_trial(trial)
 
+    def _first_token(self, record: Record, predicted: Forecast, token: Token, now_s: float) -> None:
+        """Where a hand-off would make the second token late, the first waits for it, if it has the time."""
+        waited_s, record.held = now_s - record.timeline.arrived_s, token
+        aims = self.placer.aims
+        late = aims.holds_first_token and predicted.second_token_s > predicted.writer.ready.abilities.aim_s
+        if late and not token.finish_reason and waited_s + predicted.second_token_s < aims.ttft_s:
+            self._holding[record.handle] = record
+        else:
+            self._release(record, now_s)
+
+    def _release(self, record: Record, now_s: float) -> None:
+        assert record.held
+        self._holding.pop(record.handle, None)
+        self._effects.append(Deliver(record.handle, record.held))
+        record.held, record.timeline.first_token_s = None, now_s
+
     # Placement
 
+    def _place_on(self, record: Record, member: Member, reason: str) -> None:
+        self._place(
+            record, self.placer.on(member, replace(record.request, output=tuple(record.output)), reason)
+        )
+
     def _place(self, record: Record, placement: Placement | None = None) -> None:
-        request, output = record.request, tuple(record.output)
-        length = len(request.prompt) + len(output)
-        placement = placement or choose(self.members, self.links, length, request.max_tokens - len(output))
-        if not placement:
+        output, timeline = tuple(record.output), record.timeline
+        request = replace(
+            record.request, id=next(self._ids), output=output, scored_tokens=record.scored_tokens
+        )
+        if not (placement := placement or self.placer.choose(request)):
             self._parked[record.handle] = record
             return
-        request = replace(request, id=next(self._ids), output=output, scored_tokens=record.scored_tokens)
         record.request, record.stranded_s, self._placed[request.id] = request, None, record
+        record.booking = self.placer.book(placement, len(request.prompt) + len(output))
+        timeline.workers = record.worker_ids
+        if not timeline.placement:
+            timeline.placement = placement
+            self.placer.arrivals.append(placement)
         self.totals.transfers_failed += placement.lacks_link
-        if link := placement.link:
-            record.link_id = link.id
-            self._charge(record, link.sender, length)
+        self.totals.routes[placement.forecast.route] += 1
+        if link := self.links.get(placement.forecast.link_id or 0):
+            record.link = link
+            link.handoffs += 1
             self._send(link.receiver, Reserve(request, link.id))
             self._send(link.sender, Submit(request, link.id))
         else:
-            self._send(placement.worker_id, Submit(request))
-        self._charge(record, placement.worker_id, length)
-        record.timeline.workers = list(record.charged)
+            self._send(placement.forecast.writer.id, Submit(request))
 
     def _settle(self) -> None:
         """After a change of workers, moves whatever can or must move."""
@@ -274,25 +355,32 @@ class Router:
 
     def _reroute(self, closed: list[Link]) -> None:
         for link in closed:
-            for record in [each for each in self._placed.values() if each.link_id == link.id]:
+            for record in [each for each in self._placed.values() if each.link is link]:
                 self._recompute(record, link)
 
     def _recompute(self, record: Record, link: Link) -> None:
         self._interrupt(record, "handoff")
-        self._place(record, Placement(link.receiver))
+        self._place_on(record, self.members[link.receiver], "its hand-off failed")
 
     def _interrupt(self, record: Record, cause: Cause) -> None:
-        self.totals.transfers_failed += record.link_id is not None
+        self.totals.transfers_failed += record.link is not None
         self.totals.resumes[cause] += 1
         record.timeline.resumes += 1
         self._withdraw(record)
 
     def _withdraw(self, record: Record) -> None:
         self._placed.pop(record.request.id, None)
-        record.link_id = None
-        for worker_id in list(record.charged):
-            self._discharge(record, worker_id)
-            self._send(worker_id, Cancel(record.request.id))
+        self._leave_link(record)
+        if booking := record.booking:
+            for member in list(booking.charged):
+                booking.end(member)
+                self._send(member.id, Cancel(record.request.id))
+        record.booking = None
+
+    def _leave_link(self, record: Record) -> None:
+        if record.link:
+            record.link.handoffs -= 1
+        record.link = None
 
     def _fail(self, record: Record, why: Literal["no_worker", "poison"]) -> None:
         self.cancel(record.handle)
@@ -301,20 +389,10 @@ class Router:
     def _records_on(self, worker_ids: Iterable[str]) -> list[Record]:
         wanted = set(worker_ids)
         return (
-            [each for each in self._placed.values() if not wanted.isdisjoint(each.charged)] if wanted else []
+            [each for each in self._placed.values() if not wanted.isdisjoint(each.worker_ids)]
+            if wanted
+            else []
         )
-
-    def _link_of(self, record: Record) -> Link | None:
-        return None if record.link_id is None else self.links.get(record.link_id)
-
-    def _charge(self, record: Record, worker_id: str, tokens: int) -> None:
-        record.charged[worker_id] = record.charged.get(worker_id, 0) + tokens
-        self.members[worker_id].load_tokens += tokens
-
-    def _discharge(self, record: Record, worker_id: str) -> None:
-        tokens = record.charged.pop(worker_id)
-        if member := self.members.get(worker_id):
-            member.load_tokens -= tokens
 
     def _send(self, worker_id: str, command: Command) -> None:
         if worker_id in self.members:

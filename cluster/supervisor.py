@@ -1,18 +1,19 @@
 """Keeps a living worker in every seat. Pure.
 
-    waiting -> starting -> ready -> draining
-                  ^          |         |
-                  +------- dead <------+
+    off <-> waiting -> starting -> ready -> draining
+                          ^          |         |
+                          +------- dead <------+
 
 A worker is ended when its stream closes, when its pulse stops, or when it has drained. It is then
-fenced, so nothing that it might still say is heard, and a new one takes its seat.
+fenced, so nothing that it might still say is heard, and a new one takes its seat, unless the
+cluster has shrunk and the seat is off.
 """
 
 from dataclasses import dataclass
 from typing import Literal
 
 from cluster.layout import Layout, Node, Seat
-from cluster.messages import Event, Hello, Leaving, Notice, Pulse, Ready, StartFailed
+from cluster.messages import Event, Hello, Leaving, Notice, Pulse, Ready, Role, StartFailed
 from cluster.records import Member
 from cluster.router import Router
 
@@ -40,7 +41,7 @@ class Post:
     """A seat, and the worker that is in it now."""
 
     seat: Seat
-    state: Literal["waiting", "starting", "ready", "draining", "dead"] = "waiting"
+    state: Literal["off", "waiting", "starting", "ready", "draining", "dead"] = "waiting"
     pid: int | None = None
     launches: int = 0
     failed_starts: int = 0  # In a row.
@@ -48,6 +49,11 @@ class Post:
     error: str | None = None  # Why the last worker here ended.
     silent_s: float = 0.0
     due_s: float = 0.0  # When dead, the next launch. When draining, the end of its grace.
+    member: Member | None = None  # The last that was ready here.
+
+    @property
+    def role(self) -> Role:
+        return self.member.role if self.member else self.seat.role
 
 
 class Supervisor:
@@ -59,21 +65,39 @@ class Supervisor:
         self._roles_shown: set[str] = set()
         self._ticked_s: float | None = None
         self._remind_s = 0.0
+        self._empty_seats: int | None = None  # Unless it has been resized, as many as the layout says.
 
     def drain(self) -> list[Launch | End | Notice]:
         effects, self._effects = self._effects, []
         return effects
 
     @property
+    def size(self) -> int:
+        """How many workers there should be."""
+        empty = self.layout.spare_seats if self._empty_seats is None else self._empty_seats
+        return max(min(1, len(self.posts)), len(self.posts) - empty)
+
+    @property
+    def occupied(self) -> list[Post]:
+        return [post for post in self.posts.values() if post.state != "off"]
+
+    def resize(self, workers: int) -> None:
+        self._empty_seats = len(self.posts) - workers
+
+    def dismiss(self, post: Post, now_s: float) -> None:
+        post.state, post.due_s = "draining", now_s + self._grace_s
+        self._router.drain_worker(post.seat.worker_id)
+
+    @property
     def first_round_is_over(self) -> bool:
         """Whether every seat that has a node has had its first try."""
-        placed = [post for post in self.posts.values() if post.seat.node]
+        placed = [post for post in self.occupied if post.seat.node]
         return all(post.launches > 1 or post.state not in ("waiting", "starting") for post in placed)
 
     @property
     def hopeless(self) -> str | None:
         """Why to give up, if no worker has ever started and it looks as if none will."""
-        placed = [post for post in self.posts.values() if post.seat.node]
+        placed = [post for post in self.occupied if post.seat.node]
         failed = all(post.refused or post.failed_starts >= FIRST_START_ATTEMPTS for post in placed)
         return placed[0].error if placed and failed and not self._roles_shown else None
 
@@ -91,8 +115,7 @@ class Supervisor:
                 self.lost([worker_id], reason, now_s)
             case Leaving() if post.state == "ready":
                 self._say(f"{worker_id} was told to stop; its requests move to the other workers")
-                post.state, post.due_s = "draining", now_s + self._grace_s
-                self._router.drain_worker(worker_id)
+                self.dismiss(post, now_s)
             case Leaving() if post.state == "starting":
                 self.lost([worker_id], f"{worker_id} was told to stop while starting", now_s)
 
@@ -119,13 +142,14 @@ class Supervisor:
     def follow(self, layout: Layout, now_s: float) -> None:
         self.layout, seats = layout, {seat.worker_id: seat for seat in layout.seats}
         moved = [post for worker_id, post in self.posts.items() if seats.get(worker_id) != post.seat]
-        if running := [post.seat.worker_id for post in moved if post.state not in ("waiting", "dead")]:
+        if running := [post.seat.worker_id for post in moved if post.state not in ("off", "waiting", "dead")]:
             self.lost(running, f"{', '.join(running)} lost its node", now_s)
         for post in moved:
             post.state, post.failed_starts, post.refused = "waiting", 0, False
         self.posts = {worker_id: self.posts.get(worker_id) or Post(seat) for worker_id, seat in seats.items()}
         for worker_id, seat in seats.items():
             self.posts[worker_id].seat = seat
+        self._keep_size(now_s)
 
     def tick(self, now_s: float, replacing: bool = True) -> None:
         elapsed_s = 0.0 if self._ticked_s is None else min(now_s - self._ticked_s, _LONGEST_TICK_S)
@@ -142,12 +166,35 @@ class Supervisor:
                 now_s >= post.due_s or not self._router.members[worker_id].load_tokens
             ):
                 self.lost([worker_id], f"{worker_id} has left", now_s)
+        self._keep_size(now_s)
+        for post in self.posts.values():
             if replacing and post.seat.node and post.state in ("waiting", "dead") and now_s >= post.due_s:
                 post.state, post.silent_s = "starting", 0.0
-                self._router.totals.restarts[post.seat.role] += post.launches > 0
+                self._router.totals.restarts[post.role] += post.launches > 0
                 post.launches += 1
                 self._effects.append(Launch(post.seat, post.seat.node))
         self._remind(now_s)
+
+    def _keep_size(self, now_s: float) -> None:
+        """Keeps the workers that run, and of the other seats those with a node."""
+
+        def merit(post: Post) -> tuple[object, ...]:
+            load = post.member.load_tokens if post.member else 0
+            return post.state == "ready", post.state == "starting", post.seat.node is not None, load
+
+        staying = [post for post in self.posts.values() if post.state != "draining"]
+        for rank, post in enumerate(sorted(staying, key=merit, reverse=True)):
+            if rank < self.size:
+                post.state = "waiting" if post.state == "off" else post.state
+            elif post.state == "ready":
+                self._say(
+                    f"{post.seat.worker_id} is not needed; its requests move to the others", warning=False
+                )
+                self.dismiss(post, now_s)
+            elif post.state != "off":
+                if post.state == "starting":
+                    self._effects.append(End(post.seat.worker_id))
+                self.posts[post.seat.worker_id] = Post(post.seat, "off")
 
     def _welcome(self, post: Post, ready: Ready) -> None:
         seat = post.seat
@@ -156,12 +203,13 @@ class Supervisor:
         self._roles_shown.add(seat.role)
         self._say(f"{seat.worker_id} is ready, pid {post.pid}{limits}", warning=False)
         node = seat.node.id if seat.node else ""
-        self._router.add_worker(Member(seat.worker_id, seat.role, ready, node))
+        post.member = Member(seat.worker_id, post.role, ready, node)
+        self._router.add_worker(post.member)
 
     def _remind(self, now_s: float) -> None:
         if now_s < self._remind_s:
             return
-        needs = self.layout.lacking() + [
+        needs = self.layout.lacking(self.size) + [
             f"a process for {worker_id} on {post.seat.node.address}, whose CPUs or GPUs may be in other use"
             for worker_id, post in self.posts.items()
             if post.seat.node and post.state == "starting" and not post.pid and post.silent_s > REMIND_EVERY_S

@@ -7,7 +7,20 @@ first runs.
 
 from dataclasses import astuple, dataclass
 
-from cluster.messages import Cancel, Event, Notice, Reserve, Role, Started, Status, Submit, Vacate
+from cluster.messages import (
+    Abilities,
+    Cancel,
+    Event,
+    Notice,
+    Pace,
+    Progress,
+    Reserve,
+    Role,
+    Started,
+    Status,
+    Submit,
+    Vacate,
+)
 from decode_worker.batch_control import BatchControl
 from decode_worker.role import DecodeRole
 from engine.scheduling.budget import MIN_CHUNK_TOKENS, Budget, Spent, StepLimits
@@ -26,6 +39,7 @@ RESERVATION_TIMEOUTS = 10
 # Limits that were lowered for lack of memory double again after this many good steps.
 RECOVERY_STEPS = 1000
 _SLOW_STEPS_TO_REPORT = 10
+_PACE_CHANGE_TO_REPORT = 0.04
 
 
 @dataclass(frozen=True)
@@ -52,6 +66,22 @@ class WorkerPolicy:
         self._status = astuple(Status())
         self._unstarted: set[int] = set()
         self._vacate: Vacate | None = None
+        self._pace = Pace()
+
+    @property
+    def abilities(self) -> Abilities:
+        step, pool, budget = self._limits.step, self._limits.pool, self.scheduler.budget
+        return Abilities(
+            budget.cost,
+            pool.max_num_seqs,
+            pool.kv_blocks * pool.block_size,
+            step.max_batch_prefill_tokens,
+            self._limits.prefill.long_prefill_token_threshold,
+            budget.aim_s,
+            step.chunking,
+            pool.prefix_caching,
+            pool.sliding_window,
+        )
 
     def handle(self, message: Input, now_s: float) -> None:
         if isinstance(message, Submit) and not message.request.output:
@@ -109,7 +139,9 @@ class WorkerPolicy:
                 self._drop(sequence.id)
             elif sequence.leaving:
                 self.prefill.hold(sequence, now_s)
-        self.prefill.send_written()
+        for sequence in self.prefill.running:
+            self.prefill.holds.send_written(sequence)
+            self._outbox.append(Progress(sequence.id, sequence.written_tokens))
         self.learn_from(spent, step_s)
 
     def out_of_memory(self) -> bool:
@@ -160,6 +192,10 @@ class WorkerPolicy:
     def learn_from(self, spent: Spent, step_s: float) -> None:
         budget, limits = self.scheduler.budget, self._limits
         budget.observe(spent, step_s)
+        chunk, decode, known = budget.chunk_drift.factor, budget.decode_drift.factor, self._pace
+        if abs(chunk / known.chunk_drift - 1) + abs(decode / known.decode_drift - 1) > _PACE_CHANGE_TO_REPORT:
+            self._pace = Pace(chunk, decode)
+            self._outbox.append(self._pace)
         self._good_steps += 1
         if self._good_steps % RECOVERY_STEPS == 0:
             budget.prefill_ceiling = min(2 * budget.prefill_ceiling, limits.step.max_batch_prefill_tokens)

@@ -97,7 +97,7 @@ def build_worker(config: WorkerConfig, send: Callable[[list[Event]], None]) -> t
     # Triton's interpreter, if in use, cannot run on the links' threads beside the step's.
     copier = kernels if gpu_bytes else ReferenceKernels(device, kernels.activation_dtype)
     worker = Worker(
-        WorkerPolicy(config.role, limits, cost),
+        policy := WorkerPolicy(config.role, limits, cost),
         dataclasses.replace(runner, steerer=Steerer(grammars)),
         LinkSettings(config.host, config.link_secret, copier, config.patience_s),
         send,
@@ -120,6 +120,7 @@ def build_worker(config: WorkerConfig, send: Callable[[list[Event]], None]) -> t
         config.host,
         port,
         text,
+        policy.abilities,
         config.links,
         step.itl_slo_ms,
         Machine(summary[0], gpu_bytes, block, cost),

@@ -9,7 +9,7 @@ image:
   pullSecrets: []
 
 # Twinpool's own config file, as it is: docs/settings.md lists the keys. The chart owns host, port,
-# grpc-port, shutdown-grace-s and api-key.
+# grpc-port, shutdown-grace-s, api-key and admin-key.
 settings:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
 
@@ -47,12 +47,20 @@ workerGroups:
     memory: 6Gi
     gpus: 0
 
+# With settings.max-workers, Ray's autoscaler adds and removes pods: each group has from its replicas
+# to its maxReplicas, which is settings.max-workers unless the group gives one.
+autoscaler:
+  idleTimeoutSeconds: 60 # A pod with no worker goes after this long.
+
 gpuResourceName: nvidia.com/gpu
 runtimeClassName: "" # For the pods that have GPUs.
 
 # Give a value, or the name of a Secret of your own that has the key named here.
 secrets:
   apiKey: # api-key. Several keys are separated by commas.
+    value: ""
+    existingSecret: ""
+  adminKey: # admin-key. Without one, nobody can add, drain or re-role a worker.
     value: ""
     existingSecret: ""
   hubToken: # hub-token

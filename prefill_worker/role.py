@@ -62,11 +62,8 @@ class PrefillRole:
         self.holds.grant(grant, unread=lane is not None)
         if lane and (sequence := lane.waiting.remove(grant.request_id)):
             lane.waiting.push(sequence, self._key(sequence))
-        self.send_written()
-
-    def send_written(self) -> None:
-        for sequence in self.running:
-            self.holds.send_written(sequence)
+        for running in self.running:
+            self.holds.send_written(running)
 
     def hold(self, sequence: Sequence, now_s: float) -> None:
         """Takes leave of a prompt that has its first token and decodes elsewhere."""

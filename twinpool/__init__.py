@@ -20,4 +20,5 @@ def __getattr__(name: str) -> object:
     """On first use, so that the command line starts without them."""
     if name not in __all__:
         raise AttributeError(f"module 'twinpool' has no attribute {name!r}")
-    return getattr(importlib.import_module("twinpool.api"), name)
+    home = {"SetupError": "engine.errors", "RequestError": "twinpool.errors"}.get(name, "twinpool.api")
+    return getattr(importlib.import_module(home), name)

@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 
 from pydantic_core import to_json
 
-from engine.errors import SetupError
 from twinpool.calls import Call, request_id
 from twinpool.errors import RequestError
 from twinpool.openai_api.answers import ROUTES, Answer
@@ -19,8 +18,6 @@ from twinpool.openai_api.bodies import ChatBody, CompletionBody
 from twinpool.runtime import Runtime, open_runtime
 from twinpool.service import Service
 from twinpool.settings_sources import Given, load_settings
-
-__all__ = ["Completion", "RequestError", "SetupError", "Twinpool", "start"]
 
 Prompt = str | Sequence[int] | Sequence[dict[str, Any]]
 """Text, token ids, or chat messages."""
@@ -74,7 +71,7 @@ class Twinpool:
         """What `GET /v1/cluster` gives."""
 
         async def describe() -> dict[str, Any]:
-            return self._service.cluster.describe()
+            return self._service.describe()
 
         return self._wait(describe())
 

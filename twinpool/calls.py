@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from cluster.records import Timeline
+from cluster.records import Placement, Timeline
 from twinpool.errors import RequestError
 from twinpool.options import MAX_BODY_BYTES
 
@@ -33,6 +33,8 @@ class Call:
     completion_tokens: int = 0
     longest_gap_s: float = 0.0
     timelines: list[Timeline] = field(default_factory=list)
+    refusal: Placement | None = None  # The best that could be found, if that was too late.
+    ended_s: float | None = None
 
 
 def request_id(asked: str | None) -> str:
@@ -41,18 +43,27 @@ def request_id(asked: str | None) -> str:
 
 
 class Keys:
-    def __init__(self, keys: Iterable[str]) -> None:
-        self._hashes = {_hash(key) for key in keys}
+    def __init__(self, keys: Iterable[str], admin_keys: Iterable[str] = ()) -> None:
+        self._hashes, self._admin_hashes = set(map(_hash, keys)), set(map(_hash, admin_keys))
 
     def tenant(self, authorization: str | None) -> bytes:
         """Compares hashes, so the time that it takes says nothing about a key."""
         if not self._hashes:
             return b""
-        scheme, _, key = (authorization or "").partition(" ")
-        if scheme.lower() != "bearer" or (tenant := _hash(key.strip())) not in self._hashes:
+        if (tenant := _bearer(authorization)) not in self._hashes and tenant not in self._admin_hashes:
             message = "The API key is missing or wrong; send `Authorization: Bearer KEY`."
             raise RequestError(message, code="invalid_api_key", status=401)
         return tenant
+
+    def require_admin(self, authorization: str | None) -> None:
+        if _bearer(authorization) not in self._admin_hashes:
+            why = "this is not one" if self._admin_hashes else "the server was started with no --admin-key"
+            raise RequestError(f"That needs an admin key, and {why}.", code="not_admin", status=403)
+
+
+def _bearer(authorization: str | None) -> bytes:
+    scheme, _, key = (authorization or "").partition(" ")
+    return _hash(key.strip()) if scheme.lower() == "bearer" else b""
 
 
 def _hash(key: str) -> bytes:

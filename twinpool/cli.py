@@ -9,13 +9,14 @@ import click
 from engine.errors import SetupError
 from twinpool import __version__, logs
 from twinpool.commands.bench import bench
+from twinpool.commands.operate import status, worker
 from twinpool.commands.plan import plan, profile
 from twinpool.commands.serve import batch, doctor, serve
 from twinpool.commands.tune import tune
 
 
 @click.group(
-    commands=[serve, batch, bench, tune, plan, profile, doctor],
+    commands=[serve, status, worker, batch, bench, tune, plan, profile, doctor],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__, prog_name="twinpool")

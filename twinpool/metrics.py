@@ -4,7 +4,6 @@ import time
 from bisect import bisect_left
 from collections import Counter as Tally
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from itertools import accumulate
 from typing import get_args
 
@@ -13,19 +12,18 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from cluster.cluster import Cluster
-from cluster.records import Member, Timeline
+from cluster.records import Member, Route, Timeline
 from cluster.router import Cause
 from twinpool.calls import Call
 from twinpool.choices import Choice
 
-DEFAULT_TTFT_SLO_MS = {"cuda": 2000.0, "cpu": 10_000.0}
 _GAPS_S = (0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 15)
 _WAITS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 5, 10, 20, 40, 80, 160, 640)
 
 
 class Metrics(Collector):
-    def __init__(self, cluster: Cluster, ttft_slo_ms: float | None) -> None:
-        self._cluster, self._given_ttft_slo_ms = cluster, ttft_slo_ms
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
         self._registry = registry = CollectorRegistry()
         # The library's histogram would cost more for each token than routing it does.
         self._gap_counts, self._gaps_s = [0] * (len(_GAPS_S) + 1), 0.0
@@ -64,10 +62,6 @@ class Metrics(Collector):
     def text(self) -> bytes:
         return generate_latest(self._registry)
 
-    @cached_property
-    def _ttft_slo_s(self) -> float:
-        return (self._given_ttft_slo_ms or DEFAULT_TTFT_SLO_MS[self._cluster.supervisor.layout.device]) / 1000
-
     def token(self, call: Call, choice: Choice, now_s: float) -> None:
         gap_s, choice.last_token_s = now_s - choice.last_token_s, now_s
         if choice.tokens == 1:
@@ -87,7 +81,10 @@ class Metrics(Collector):
                 stage.observe(end_s - start_s)
         if gaps:
             self._per_token.observe((choice.last_token_s - first_s) / gaps)
-        ttft, itl = first_s - call.arrived_s <= self._ttft_slo_s, choice.late_tokens <= gaps // 100
+        ttft, itl = (
+            1000 * (first_s - call.arrived_s) <= self._cluster.ttft_slo_ms,
+            choice.late_tokens <= gaps // 100,
+        )
         self._judged.inc()
         for target, met in zip(self._met.values(), (ttft, itl, ttft and itl), strict=True):
             target.inc(met)
@@ -104,9 +101,9 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         """What the router and the supervisor already count."""
-        router, posts = self._cluster.router, list(self._cluster.supervisor.posts.values())
+        router, posts = self._cluster.router, self._cluster.supervisor.occupied
         members, totals = list(router.members.values()), router.totals
-        roles = sorted({post.seat.role for post in posts} | set(totals.tokens))
+        roles = sorted({post.role for post in posts} | set(totals.tokens))
 
         def by_role(name: str, text: str, read: Callable[[Member], int]) -> Metric:
             family = GaugeMetricFamily(f"twinpool_{name}", text, labels=["role"])
@@ -153,8 +150,14 @@ class Metrics(Collector):
         transfers = {"completed": totals.transfers_completed, "failed": totals.transfers_failed}
         yield counts("kv_transfers", "Hand-offs. One that failed cost a recompute.", "outcome", transfers)
         yield CounterMetricFamily("twinpool_kv_transfer_bytes", "KV that crossed.", totals.transfer_bytes)
+        routes = {route: totals.routes[route] for route in get_args(Route)}
+        yield counts("placements", "Requests placed, resumed ones included.", "route", routes)
+        yield CounterMetricFamily(
+            "twinpool_early_refusals", "Requests that would have been late.", totals.refusals
+        )
+        yield CounterMetricFamily("twinpool_role_changes", "Workers that changed pool.", totals.role_changes)
         workers = GaugeMetricFamily("twinpool_workers", "Workers.", labels=["role", "state"])
-        for labels, number in Tally((post.seat.role, post.state) for post in posts).items():
+        for labels, number in Tally((post.role, post.state) for post in posts).items():
             workers.add_metric(labels, number)
         yield workers
 

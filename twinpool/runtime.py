@@ -37,8 +37,11 @@ class Runtime:
             return self.settings.shutdown_grace_s
         return _RAY_JOB_GRACE_S if in_ray_job() else _GRACE_S
 
-    def service(self) -> Service:
-        """Call it on the event loop that will run it. Its cluster has yet to be started."""
+    def service(self, for_clients: bool = False) -> Service:
+        """Call it on the event loop that will run it. Its cluster has yet to be started.
+
+        Only clients over a network are refused early: a batch file or a program has nowhere else to go.
+        """
         settings, model = self.settings, self.model
         # Another node has its own copy of a hub's model, in a folder of its own.
         name = str(model.folder) if model.folder and not self.launcher.nodes_may_change else settings.model
@@ -48,10 +51,13 @@ class Runtime:
             ModelSource(name, model.spec, model.tokenizer.eos_token_ids),
             settings.part(Knobs),
             Patience(
-                settings.worker_timeout_s, settings.outage_timeout_s, settings.shutdown_grace_s or _GRACE_S
+                settings.worker_timeout_s,
+                settings.outage_timeout_s,
+                settings.shutdown_grace_s or _GRACE_S,
+                settings.ttft_slo_ms,
             ),
         )
-        return Service(model, cluster, settings.part(Terms))
+        return Service(model, cluster, settings.part(Terms), for_clients and settings.refuses_early)
 
 
 def in_ray_job() -> bool:
@@ -72,7 +78,7 @@ def open_runtime(settings: Settings) -> Iterator[Runtime]:
 
 
 def _launcher(settings: Settings) -> Launcher:
-    count, ray_address = settings.part(Wishes).count, os.environ.get("RAY_ADDRESS")
+    count, ray_address = settings.max_workers or settings.part(Wishes).count, os.environ.get("RAY_ADDRESS")
     several = count > 1 if count else ray_address or settings.mode == "disaggregated"
     if settings.launcher == "ray" or (settings.launcher is None and several):
         from cluster.launchers.ray_actors import RayLauncher

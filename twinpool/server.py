@@ -57,7 +57,7 @@ def listen(settings: Settings) -> socket.socket:
 
 async def _serve(runtime: Runtime, listener: socket.socket) -> None:
     """SIGTERM lets the calls under way finish. SIGINT, or a second SIGTERM, does not."""
-    settings, service, loop = runtime.settings, runtime.service(), asyncio.get_running_loop()
+    settings, service, loop = runtime.settings, runtime.service(for_clients=True), asyncio.get_running_loop()
     terminated: asyncio.Future[str] = loop.create_future()
 
     async def work(stack: AsyncExitStack) -> None:

@@ -6,17 +6,17 @@ from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from cluster.cluster import Cluster
 from cluster.stream import UnservedError
-from engine.scheduling.request import PromptScores
+from engine.scheduling.request import PromptScores, Request
 from twinpool import logs
 from twinpool.calls import Call, Capacity, Keys
 from twinpool.choices import Choice, Delta
 from twinpool.errors import RequestError, too_long, unserved
 from twinpool.generation import Ask, Generation, Rules
+from twinpool.history import History
 from twinpool.metrics import Metrics
 from twinpool.options import MAX_CHOICES
 from twinpool.text.stream import Detokenizer
@@ -37,10 +37,10 @@ _Result = TypeVar("_Result")
 @dataclass(frozen=True)
 class Terms:
     api_key: tuple[str, ...]
+    admin_key: tuple[str, ...]
     max_concurrent_requests: int
     max_input_tokens: int | None
     request_timeout_s: float | None
-    ttft_slo_ms: float | None
     log_requests: bool
 
 
@@ -52,14 +52,17 @@ def defect(call: Call, error: Exception) -> RequestError:
 
 
 class Service:
-    def __init__(self, model: "Model", cluster: Cluster, terms: Terms) -> None:
+    def __init__(self, model: "Model", cluster: Cluster, terms: Terms, refuses_early: bool) -> None:
         self.model, self.cluster, self.terms = model, cluster, terms
-        self.keys, self.capacity = Keys(terms.api_key), Capacity(terms.max_concurrent_requests)
-        self.metrics = Metrics(cluster, terms.ttft_slo_ms)
+        self.keys, self.capacity = (
+            Keys(terms.api_key, terms.admin_key),
+            Capacity(terms.max_concurrent_requests),
+        )
+        self.metrics, self.history, self._refuses_early = Metrics(cluster), History(), refuses_early
         # Work that a client can make slow has threads of its own, and so delays only its like.
         self._huge_texts, self._grammars = ThreadPoolExecutor(1, "texts"), ThreadPoolExecutor(2, "grammars")
 
-    @cached_property
+    @property
     def rules(self) -> Rules:
         """Known once the cluster has started."""
         model, length = self.model, self.cluster.max_model_len
@@ -67,6 +70,16 @@ class Service:
         return Rules(
             model.spec.vocab_size, length, longest, model.tokenizer.eos_token_ids, model.sampling_defaults
         )
+
+    def describe(self) -> dict[str, Any]:
+        cluster = self.cluster
+        targets = {"ttft_slo_ms": cluster.ttft_slo_ms, "itl_slo_ms": cluster.itl_slo_ms}
+        return {
+            "model": self.model.names[0],
+            **cluster.describe(),
+            "targets": targets,
+            "recent": self.history.recent_times(),
+        }
 
     def authenticate(self, call: Call, authorization: str | None) -> None:
         try:
@@ -135,6 +148,9 @@ class Service:
         if ask.grammar:
             await self._compile(ask.grammar, ask.grammar_param)
         call.prompt_tokens = sum(map(len, ask.prompts))
+        self.history.add(call, len(generation.requests))
+        if self._refuses_early:
+            self._screen(call, generation.requests[0])
         return generation
 
     async def generate(self, call: Call, generation: Generation) -> AsyncGenerator[list[Delta], None]:
@@ -174,7 +190,20 @@ class Service:
         except UnservedError as error:
             raise unserved(error.why) from None
 
+    def _screen(self, call: Call, request: Request) -> None:
+        """Before anything is sent, so that a stream too can be refused by its status."""
+        router = self.cluster.router
+        if (placement := router.placer.choose(request)) and placement.too_late:
+            router.refuse(placement)
+            call.refusal = placement
+            message = (
+                f"The server is overloaded: the first token is predicted in {1000 * placement.forecast.ttft_s:.0f} "
+                f"ms, and would probably miss the target of {self.cluster.ttft_slo_ms:g}."
+            )
+            raise RequestError(message, code="overloaded", status=429)
+
     def _account_for(self, call: Call) -> None:
+        self.history.ended(call)
         self.metrics.call_ended(call)
         if self.terms.log_requests:
             logs.log_call(call)

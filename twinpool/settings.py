@@ -63,9 +63,14 @@ class Settings(BaseModel):
         _SERVER, "A port for the gRPC API, on the same address.", "none",
     )] = None
     api_key: Annotated[Names, Field(repr=False), About(
-        _SERVER, "Keys that may call anything but /health and /metrics. Also read from TWINPOOL_API_KEY, "
-        "which other users of the machine cannot see. Keys do not share cached prefixes.", "no key is needed",
+        _SERVER, "Keys that may call anything but /health, /metrics and the empty /dashboard. Also read from "
+        "TWINPOOL_API_KEY, which other users of the machine cannot see. Keys do not share cached prefixes.",
+        "no key is needed",
         secret=True,
+    )] = ()
+    admin_key: Annotated[Names, Field(repr=False), About(
+        _SERVER, "Keys that may also add, drain and re-role workers. Also read from TWINPOOL_ADMIN_KEY.",
+        "nobody may", secret=True,
     )] = ()
     served_model_name: Annotated[Names, About(
         _SERVER, "What requests call the model. Replies use the first name.", "MODEL",
@@ -90,7 +95,8 @@ class Settings(BaseModel):
 
     mode: Annotated[Literal["auto", "colocated", "disaggregated"], _Choice, About(
         _CLUSTER, "Colocated workers run both phases. Disaggregated ones form a prefill pool and a "
-        "decode pool. auto is colocated on one node and disaggregated on several.",
+        "decode pool. auto starts colocated on one node and in pools on several, places each request by "
+        "its predicted times, and changes workers' roles as the load does.",
     )] = "auto"
     workers: Annotated[Workers | None, About(
         _CLUSTER, "Workers in all.", "1, or 2 when disaggregated; on a Ray cluster, one for each GPU, "
@@ -101,6 +107,13 @@ class Settings(BaseModel):
     )] = None
     decode_workers: Annotated[Workers | None, About(
         _CLUSTER, "Workers that write tokens.", "the rest",
+    )] = None
+    min_workers: Annotated[Workers | None, About(
+        _CLUSTER, "With --max-workers, the fewest workers.", "1",
+    )] = None
+    max_workers: Annotated[Workers | None, About(
+        _CLUSTER, "Add and remove workers as the load changes, up to this many. A Ray cluster's autoscaler is "
+        "asked for the nodes.", "the number stays as it is",
     )] = None
     launcher: Annotated[Literal["ray", "local"] | None, _Choice, About(
         _CLUSTER, "Ray actors, on the cluster in RAY_ADDRESS or an embedded one; or plain processes "
@@ -144,8 +157,12 @@ class Settings(BaseModel):
     )] = None
 
     ttft_slo_ms: Annotated[Positive | None, About(
-        _STEP, "The longest wanted wait for a first token. The metrics count the requests that meet it.",
+        _STEP, "The longest wanted wait for a first token. Placement and early refusal go by it.",
         "2000 on a GPU and 10000 on a CPU",
+    )] = None
+    early_refusal: Annotated[bool | None, About(
+        _STEP, "Answer 429 to a request that the queue would make miss --ttft-slo-ms.",
+        "on in --mode auto if --ttft-slo-ms is given",
     )] = None
     itl_slo_ms: Annotated[Positive | None, About(
         _STEP, "The longest wanted gap between a stream's tokens. Each step is sized to stay under it.",
@@ -244,9 +261,31 @@ class Settings(BaseModel):
             )
         if self.mode == "disaggregated" and self.workers == 1:
             raise ValueError("--mode disaggregated needs a worker in each pool, but --workers is 1")
+        self._check_elastic()
         if self.grpc_port and self.grpc_port == self.port:
             raise ValueError(f"--port and --grpc-port are both {self.port}")
         return self
+
+    def _check_elastic(self) -> None:
+        if self.min_workers and not self.max_workers:
+            raise ValueError("--min-workers needs --max-workers")
+        if self.max_workers and self.mode == "disaggregated":
+            raise ValueError(
+                "--mode disaggregated has pools of a fixed size; --max-workers needs auto or colocated"
+            )
+        if self.max_workers and (self.prefill_workers or self.decode_workers):
+            raise ValueError("with --max-workers the router sizes the pools; give --workers for the start")
+        for smaller, larger in (
+            ("min_workers", "max_workers"),
+            ("min_workers", "workers"),
+            ("workers", "max_workers"),
+        ):
+            self._require_order(smaller, larger, "the number of workers stays within the two bounds")
+
+    @property
+    def refuses_early(self) -> bool:
+        by_default = self.mode == "auto" and self.ttft_slo_ms is not None
+        return by_default if self.early_refusal is None else self.early_refusal
 
     def _require_order(self, smaller: str, larger: str, why: str, gap: int = 0) -> None:
         low, high = getattr(self, smaller), getattr(self, larger)

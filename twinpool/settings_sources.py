@@ -13,7 +13,7 @@ from engine.errors import SetupError, first_line
 from twinpool.settings import ABOUT, LISTS, Settings
 
 _NAME_OF = {spelling: name for name, about in ABOUT.items() for spelling in (name, *about.also)}
-_KEY_VARIABLE = "TWINPOOL_API_KEY"
+_VARIABLES = {"api_key": "TWINPOOL_API_KEY", "admin_key": "TWINPOOL_ADMIN_KEY"}
 _NULL = "tag:yaml.org,2002:null"
 
 
@@ -27,9 +27,9 @@ class Given:
 
 
 def load_settings(flags: Iterable[Given], config: Path | None = None) -> Settings:
-    environment = (
-        [Given("api_key", os.environ[_KEY_VARIABLE], _KEY_VARIABLE)] if _KEY_VARIABLE in os.environ else []
-    )
+    environment = [
+        Given(key, os.environ[name], name) for key, name in _VARIABLES.items() if name in os.environ
+    ]
     given = _by_name(_read_file(config) if config else ()) | _by_name(environment) | _by_name(flags)
     try:
         return Settings.model_validate({name: each.text for name, each in given.items()})

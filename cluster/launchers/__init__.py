@@ -15,6 +15,9 @@ class Launcher(Protocol):
 
     def launch(self, config: WorkerConfig, node: Node) -> None: ...
 
+    def ask_for(self, workers: int, resources: dict[str, int]) -> None:
+        """Asks for enough nodes that so many workers fit, where nodes can be had."""
+
     def exit_reason(self, worker_id: str) -> str | None:
         """Why the worker has ended, or None if it has not."""
 

@@ -44,6 +44,9 @@ class LocalLauncher:
         with cast(IO[bytes], process.stdin) as pipe:
             pipe.write(worker_process.CONFIG_JSON.dump_json(config))
 
+    def ask_for(self, workers: int, resources: dict[str, int]) -> None:
+        """There is only this node."""
+
     def exit_reason(self, worker_id: str) -> str | None:
         code = self._processes[worker_id].poll()
         if code is None:

@@ -43,6 +43,7 @@ class RayLauncher:
 
         self._ray: Any = ray
         self._runs: dict[str, tuple[Any, Any]] = {}
+        self._asked = False
         try:
             # Ray puts the current folder first on its workers' path, where an `engine.py` of the
             # user's would replace the package.
@@ -81,6 +82,12 @@ class RayLauncher:
         actor = placed.remote()
         self._runs[config.id] = (actor, actor.run.remote(config))
 
+    def ask_for(self, workers: int, resources: dict[str, int]) -> None:
+        from ray.autoscaler.sdk import request_resources
+
+        self._asked = bool(workers)
+        request_resources(bundles=[resources] * workers)
+
     def exit_reason(self, worker_id: str) -> str | None:
         ended, _ = self._ray.wait([self._runs[worker_id][1]], timeout=0)
         try:
@@ -96,4 +103,6 @@ class RayLauncher:
     def close(self) -> None:
         for worker_id in list(self._runs):
             self.end(worker_id)
+        if self._asked:  # A request outlives the driver that made it.
+            self.ask_for(0, {})
         self._ray.shutdown()

@@ -37,38 +37,42 @@ class Budget:
     """Decodes are charged first and always fit. Chunks share what they leave."""
 
     def __init__(self, limits: StepLimits, cost: CostModel) -> None:
-        self.limits, self.cost = limits, cost
+        self.limits, self.cost, self.aim_s = limits, cost, _AIM * limits.itl_slo_ms / 1000
         self.prefill_ceiling = limits.max_batch_prefill_tokens  # Lower after running out of memory.
         # Decodes are bound by memory and chunks by arithmetic, and the two drift apart.
-        self._decode_drift, self._chunk_drift = Drift(), Drift()
+        self.decode_drift, self.chunk_drift = Drift(), Drift()
         self.open(streams=0, context_tokens=0)
 
     def open(self, streams: int, context_tokens: int) -> None:
         """Starts a step that gives a token to each of `streams` sequences."""
         self.streams, self.prefill_tokens = streams, 0
+        self._free = max(0, self.cost.free_tokens - streams)
         self._predicted_s = self._decodes_s = self.cost.decodes_s(streams, context_tokens)
         self._tokens = min(self.limits.max_num_batched_tokens - streams, self.prefill_ceiling)
         timed = streams and self.limits.chunking
-        self._allowed_s = self._aim_s / self._chunk_drift.factor if timed else math.inf
+        self._allowed_s = self.aim_s / self.chunk_drift.factor if timed else math.inf
 
     def fit(self, position: int, wanted: int, ways: int = 1) -> int:
         """How many tokens a chunk at `position` may take, if `ways` chunks share what is left."""
         wanted = min(wanted, -(-(self._tokens - self.prefill_tokens) // ways))
         if not self.limits.chunking:
             return wanted
-        in_time = self.cost.tokens_within(position, (self._allowed_s - self._predicted_s) / ways)
+        in_time = self.cost.tokens_within(
+            position, (self._allowed_s - self._predicted_s) / ways, self._free / ways
+        )
         floor = 0 if self.prefill_tokens else MIN_CHUNK_TOKENS
         return int(min(wanted, self._even_chunk(position), max(in_time, floor)))
 
     def spend(self, position: int, tokens: int) -> None:
+        self._predicted_s += self.cost.chunk_s(position, tokens, self._free)
         self.prefill_tokens += tokens
-        self._predicted_s += self.cost.chunk_s(position, tokens)
+        self._free = max(0, self._free - tokens)
 
     def spent(self) -> Spent:
         return Spent(self.streams, self.prefill_tokens, self._predicted_s)
 
     def observe(self, spent: Spent, observed_s: float) -> None:
-        drift = self._chunk_drift if spent.prefill_tokens else self._decode_drift
+        drift = self.chunk_drift if spent.prefill_tokens else self.decode_drift
         drift.observe(spent.predicted_s, observed_s)
 
     @property
@@ -77,11 +81,7 @@ class Budget:
         streams_s = self._decodes_s - self.cost.step_s
         if streams_s <= 0:
             return math.inf
-        return self.streams * (self._aim_s / self._decode_drift.factor - self.cost.step_s) / streams_s
-
-    @property
-    def _aim_s(self) -> float:
-        return _AIM * self.limits.itl_slo_ms / 1000
+        return self.streams * (self.aim_s / self.decode_drift.factor - self.cost.step_s) / streams_s
 
     def _even_chunk(self, position: int) -> int:
         """Shrinks a chunk deep in a prompt towards the time that the first one took."""

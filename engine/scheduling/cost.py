@@ -9,6 +9,7 @@ from itertools import combinations
 import numpy as np
 
 Shape = list[tuple[int, int]]  # A step's chunks as (position, tokens).
+_FREE_TOKENS = (0, 4, 8, 16, 32, 64, 96, 128, 160, 192, 256, 320, 384, 512)  # What a fit tries.
 
 
 @dataclass(frozen=True)
@@ -20,27 +21,37 @@ class CostModel:
     token_s: float  # Matrix products.
     context_s: float  # Reading one token's KV.
     pair_s: float  # One token attending to one other.
+    free_tokens: int = 0  # A step's first tokens, whose products are hidden behind reading the weights.
 
-    def chunk_s(self, position: int, tokens: int) -> float:
-        """What one more chunk adds to a step."""
+    def chunk_s(self, position: float, tokens: float, free: float = 0) -> float:
+        """What one more chunk adds to a step that has `free` tokens left."""
         pairs = tokens * (position + (tokens + 1) / 2)
         reading = self.context_s * (position + tokens)
-        return self.sequence_s + self.token_s * tokens + reading + self.pair_s * pairs
+        return (
+            self.sequence_s
+            + self.token_s * (tokens - free if tokens > free else 0)
+            + reading
+            + self.pair_s * pairs
+        )
 
-    def decodes_s(self, streams: int, context_tokens: int) -> float:
+    def decodes_s(self, streams: float, context_tokens: float) -> float:
         """A whole step of one-token chunks, whose lengths add up to `context_tokens`."""
         attention = (self.context_s + self.pair_s) * context_tokens
-        return self.step_s + (self.sequence_s + self.token_s) * streams + attention
+        products = self.token_s * (streams - self.free_tokens) if streams > self.free_tokens else 0
+        return self.step_s + self.sequence_s * streams + products + attention
 
     def shape_s(self, shape: Shape) -> float:
-        return self.step_s + sum(self.chunk_s(*chunk) for chunk in shape)
+        hidden = min(self.free_tokens, sum(tokens for _, tokens in shape))
+        return self.step_s + sum(self.chunk_s(*chunk) for chunk in shape) - self.token_s * hidden
 
-    def tokens_within(self, position: int, seconds: float) -> float:
+    def tokens_within(self, position: float, seconds: float, free: float = 0) -> float:
         """The inverse of `chunk_s`."""
         left = seconds - self.chunk_s(position, 0)
         if left <= 0:
             return 0.0
-        linear = self.token_s + self.context_s + self.pair_s * (position + 0.5)
+        linear = self.context_s + self.pair_s * (position + 0.5)
+        if left >= free * (linear + self.pair_s * free / 2):
+            left, linear = left + self.token_s * free, linear + self.token_s
         if math.isinf(left) or not linear:
             return math.inf
         return 2 * left / (linear + math.sqrt(linear**2 + 2 * self.pair_s * left))
@@ -48,19 +59,24 @@ class CostModel:
     @classmethod
     def fit(cls, timings: Iterable[tuple[Shape, float]]) -> "CostModel":
         """The least relative error with no negative cost, by trying each subset of the five terms."""
-        units = [cls(*row) for row in np.eye(5).tolist()]
-        terms = np.array([[unit.shape_s(shape) / s for unit in units] for shape, s in timings])
-        best, least = np.zeros(5), math.inf
-        for chosen in (list(c) for size in range(1, 6) for c in combinations(range(5), size)):
-            costs = np.zeros(5)
-            costs[chosen] = np.linalg.lstsq(terms[:, chosen], np.ones(len(terms)))[0]
-            error = np.square(terms @ costs - 1).sum()
-            if costs.min() >= 0 and error < least:
-                best, least = costs, error
-        return cls(*best.tolist())
+        steps, best, least = list(timings), cls(0, 0, 0, 0, 0), math.inf
+        for free in _FREE_TOKENS:
+            units = [cls._of(row, free) for row in np.eye(5).tolist()]
+            terms = np.array([[unit.shape_s(shape) / s for unit in units] for shape, s in steps])
+            for chosen in (list(c) for size in range(1, 6) for c in combinations(range(5), size)):
+                costs = np.zeros(5)
+                costs[chosen] = np.linalg.lstsq(terms[:, chosen], np.ones(len(terms)))[0]
+                error = np.square(terms @ costs - 1).sum()
+                if costs.min() >= 0 and error < least - 1e-12:
+                    best, least = cls._of(costs.tolist(), free), error
+        return best
+
+    @classmethod
+    def _of(cls, costs: list[float], free_tokens: int) -> "CostModel":
+        return cls(costs[0], costs[1], costs[2], costs[3], costs[4], free_tokens)
 
     def is_plausible(self) -> bool:
-        return all(0 <= cost < math.inf for cost in astuple(self)) and any(astuple(self))
+        return all(0 <= cost < math.inf for cost in astuple(self)) and self.decodes_s(1, 1) > 0
 
 
 class Drift:

@@ -36,16 +36,22 @@ securityContext: {{- toYaml .Values.securityContext | nindent 2 }}
 {{- end }}
 {{- end }}
 
+{{/* Takes (root, a setting's name). Its value, however the key is spelt. */}}
+{{- define "twinpool.setting" -}}
+{{- $name := index . 1 -}}
+{{- range $key, $value := (index . 0).Values.settings }}{{ if eq (lower $key | replace "_" "-" | trimAll "-") $name }}{{ $value | default "" }}{{ end }}{{ end -}}
+{{- end }}
+
 {{/* The config file. One pod with several GPUs gets a worker for each, unless the settings say. */}}
 {{- define "twinpool.settings" -}}
 {{- $settings := deepCopy .Values.settings }}{{ $given := list -}}
 {{- range $key, $_ := $settings }}{{ $given = append $given (lower $key | replace "_" "-" | trimAll "-") }}{{ end -}}
-{{- range $key, $instead := dict "host" "service" "port" "service.port" "grpc-port" "service.grpcPort" "shutdown-grace-s" "drainSeconds" "api-key" "secrets.apiKey" -}}
+{{- range $key, $instead := dict "host" "service" "port" "service.port" "grpc-port" "service.grpcPort" "shutdown-grace-s" "drainSeconds" "api-key" "secrets.apiKey" "admin-key" "secrets.adminKey" -}}
   {{- if has $key $given }}{{ fail (printf "settings.%s belongs to the chart; use %s" $key $instead) }}{{ end -}}
 {{- end -}}
 {{- if eq .Values.topology "single-node" -}}
   {{- if not (has "launcher" $given) }}{{ $_ := set $settings "launcher" "local" }}{{ end -}}
-  {{- $counted := or (has "workers" $given) (has "prefill-workers" $given) (has "decode-workers" $given) -}}
+  {{- $counted := or (has "workers" $given) (has "prefill-workers" $given) (has "decode-workers" $given) (has "max-workers" $given) -}}
   {{- if and (gt (int .Values.frontEnd.gpus) 1) (not $counted) }}{{ $_ := set $settings "workers" .Values.frontEnd.gpus }}{{ end -}}
 {{- end -}}
 {{- toYaml $settings -}}

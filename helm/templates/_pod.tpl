@@ -4,6 +4,7 @@ The one pod template. It takes a dict of:
   shape       frontEnd, head or a worker group
   container   what is particular to it: command, ports, probes, hooks
   env, labels, annotations   more of each, if any
+  callsKubernetes            set if it needs its service account's token
 */}}
 {{- define "twinpool.pod" -}}
 {{- $root := .root }}{{ $values := .root.Values }}{{ $name := include "twinpool.name" .root -}}
@@ -16,7 +17,7 @@ metadata:
 spec:
   # The drain, the pause before it, and time to exit.
   terminationGracePeriodSeconds: {{ add $values.drainSeconds 15 }}
-  automountServiceAccountToken: false
+  automountServiceAccountToken: {{ not (empty .callsKubernetes) }}
   enableServiceLinks: false
   securityContext: {{- toYaml $values.podSecurityContext | nindent 4 }}
   {{- range $key, $value := dict "serviceAccountName" $values.serviceAccountName "priorityClassName" $values.priorityClassName "runtimeClassName" (and .shape.gpus $values.runtimeClassName) "imagePullSecrets" $values.image.pullSecrets "nodeSelector" .shape.nodeSelector "tolerations" .shape.tolerations "affinity" .shape.affinity }}
@@ -52,6 +53,7 @@ spec:
         {{- end }}
         {{- if $front }}
         {{- include "twinpool.secretEnv" (list $root $values.secrets.apiKey "TWINPOOL_API_KEY" "api-key") | indent 8 }}
+        {{- include "twinpool.secretEnv" (list $root $values.secrets.adminKey "TWINPOOL_ADMIN_KEY" "admin-key") | indent 8 }}
         {{- end }}
         {{- range $key, $value := $values.nccl }}
         - {name: {{ $key }}, value: {{ toJson $value | trimAll "\"" | quote }}}

@@ -4,7 +4,7 @@ command:
   - -ec
   - |
     unset RAY_ADDRESS
-    exec {{ include "twinpool.rayStart" (list 0 0) }} --head --port=6379 --include-dashboard=false --block
+    exec {{ include "twinpool.rayStart" (list 0 0) }} --head --port=6379 --include-dashboard=false{{ if include "twinpool.setting" (list . "max-workers") }} --no-monitor{{ end }} --block
 ports:
   - {name: gcs-server, containerPort: 6379}
 {{ include "twinpool.rayProbes" . }}
@@ -33,8 +33,9 @@ lifecycle:
 {{- if .Values.frontEnd.gpus }}
 {{- fail "with topology cluster, the front end uses no GPU: give gpus to workerGroups" }}
 {{- end }}
-{{- $annotations := dict "ray.io/overwrite-container-cmd" "true" "checksum/secrets" (omit .Values.secrets "apiKey" | toJson | sha256sum) }}
+{{- $annotations := dict "ray.io/overwrite-container-cmd" "true" "checksum/secrets" (omit .Values.secrets "apiKey" "adminKey" | toJson | sha256sum) }}
 {{- $drain := list (dict "name" "TWINPOOL_DRAIN_FILE" "value" "/srv/scratch/drain") }}
+{{- $most := include "twinpool.setting" (list . "max-workers") }}
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:
@@ -43,16 +44,27 @@ metadata:
 spec:
   upgradeStrategy:
     type: Recreate # Otherwise KubeRay leaves running pods as they are.
+  {{- if $most }}
+  enableInTreeAutoscaling: true
+  autoscalerOptions:
+    version: v2
+    idleTimeoutSeconds: {{ .Values.autoscaler.idleTimeoutSeconds }}
+    securityContext: {{- toYaml .Values.securityContext | nindent 6 }}
+    env:
+      - {name: RAY_AUTH_MODE, value: token}
+      {{- include "twinpool.secretEnv" (list . .Values.secrets.rayToken "RAY_AUTH_TOKEN" "auth_token") | indent 6 }}
+  {{- end }}
   headGroupSpec:
-    rayStartParams: {}
+    # The autoscaler reads these, and would otherwise count on the head's CPUs.
+    rayStartParams: {{ $most | empty | ternary dict (dict "num-cpus" "0") | toJson }}
     template:
-      {{- include "twinpool.pod" (dict "root" . "component" "head" "shape" .Values.head "container" (include "twinpool.headContainer" .) "annotations" $annotations) | nindent 6 }}
+      {{- include "twinpool.pod" (dict "root" . "component" "head" "shape" .Values.head "container" (include "twinpool.headContainer" .) "annotations" $annotations "callsKubernetes" $most) | nindent 6 }}
   workerGroupSpecs:
     {{- range $name, $group := .Values.workerGroups }}
     - groupName: {{ $name }}
       replicas: {{ $group.replicas }}
-      minReplicas: 0
-      maxReplicas: 4096
+      minReplicas: {{ $most | empty | ternary 0 $group.replicas }}
+      maxReplicas: {{ $most | empty | ternary 4096 (max $group.replicas (dig "maxReplicas" $most $group)) }}
       rayStartParams: {}
       template:
         {{- include "twinpool.pod" (dict "root" $ "component" (printf "workers-%s" $name) "shape" $group "container" (include "twinpool.workerContainer" (list $ $group)) "annotations" $annotations "env" $drain) | nindent 8 }}

@@ -1,5 +1,5 @@
 {{- $name := include "twinpool.name" . }}{{ $data := dict }}
-{{- range $key, $secret := dict "api-key" .Values.secrets.apiKey "hub-token" .Values.secrets.hubToken "auth_token" .Values.secrets.rayToken }}
+{{- range $key, $secret := dict "api-key" .Values.secrets.apiKey "admin-key" .Values.secrets.adminKey "hub-token" .Values.secrets.hubToken "auth_token" .Values.secrets.rayToken }}
   {{- if and $secret.value $secret.existingSecret }}{{ fail (printf "give the %s as a value or as an existingSecret, not both" $key) }}{{ end }}
   {{- with $secret.value }}{{ $_ := set $data $key (b64enc .) }}{{ end }}
 {{- end }}

@@ -71,7 +71,8 @@ async def _run(runtime: Runtime, lines: Iterator[Line], results: Results, total:
     try:
         await service.cluster.start()
         width = min(
-            service.terms.max_concurrent_requests, _LINES_PER_WORKER * len(service.cluster.supervisor.posts)
+            service.terms.max_concurrent_requests,
+            _LINES_PER_WORKER * len(service.cluster.supervisor.occupied),
         )
         every_s = 0.2 if sys.stderr.isatty() else 10
         with tqdm(total=total, initial=done, unit="request", mininterval=every_s, smoothing=0.02) as bar:

@@ -15,7 +15,7 @@ from twinpool.settings_sources import Given, load_settings
 if TYPE_CHECKING:
     from twinpool.load.workload import Workload
 
-FOR_PORTS = ("host", "port", "grpc_port", "api_key", "client_timeout_s")
+FOR_PORTS = ("host", "port", "grpc_port", "api_key", "admin_key", "client_timeout_s")
 COUNT = click.IntRange(1, 1_000_000)
 
 

@@ -26,6 +26,7 @@ _SHOWN = (
     "ttft_slo_ms",
     "itl_slo_ms",
     "mode",
+    "early_refusal",
     "prefill_workers",
     "max_num_batched_tokens",
     "max_num_seqs",
@@ -123,7 +124,7 @@ def plan(
             workers - settings.decode_workers if settings.decode_workers else None
         )
         targets = Targets(settings.ttft_slo_ms, settings.itl_slo_ms)
-        return planner.Question(costs, workload, targets, settings.part(Knobs), settings.mode, prefill)
+        return planner.Question(costs, workload, targets, settings.part(Knobs), settings.mode, prefill, settings.refuses_early)
 
     with closing(planner.Planner(usable_cores())) as searcher:
         workers = gpus or searcher.fewest_workers(question_for, rate or 0)

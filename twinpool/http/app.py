@@ -2,6 +2,7 @@
 
 import time
 from functools import partial
+from importlib.resources import files
 from typing import Any
 
 from aiohttp import web
@@ -9,12 +10,14 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from twinpool.calls import Call
 from twinpool.errors import unserved
-from twinpool.http import openapi, tgi, tokens
+from twinpool.http import admin, openapi, tgi, tokens
 from twinpool.http.exchange import Door, Handler, json_response
 from twinpool.openai_api.answers import ROUTES
 from twinpool.openai_api.bodies import ChatBody, CompletionBody
 from twinpool.options import Json
 from twinpool.service import Service
+
+_PAGE_POLICY = "default-src 'unsafe-inline'; connect-src 'self'; img-src data:"  # Nothing from elsewhere.
 
 
 def build_app(service: Service, client_timeout_s: float) -> web.Application:
@@ -41,7 +44,17 @@ def build_app(service: Service, client_timeout_s: float) -> web.Application:
         return json_response(model_card(name))
 
     async def cluster(request: web.Request) -> web.Response:
-        return json_response(service.cluster.describe())
+        return json_response(service.describe())
+
+    async def explain(request: web.Request) -> web.Response:
+        tenant = service.keys.tenant(request.headers.get("Authorization"))
+        return json_response(service.history.explain(tenant, request.match_info["id"]))
+
+    async def dashboard(request: web.Request) -> web.Response:
+        text = files("twinpool.http").joinpath("dashboard.html").read_text("utf-8")
+        return web.Response(
+            text=text, content_type="text/html", headers={"Content-Security-Policy": _PAGE_POLICY}
+        )
 
     async def health(request: web.Request) -> web.Response:
         if not service.cluster.serving:
@@ -78,6 +91,11 @@ def build_app(service: Service, client_timeout_s: float) -> web.Application:
     get("/health", "200 exactly when a request would be served", health)
     get("/metrics", "Prometheus metrics", metrics)
     get("/v1/cluster", "The workers and the KV transfers", cluster)
+    get("/v1/requests/{id:.+}", "Where a request was placed, why, and its times", explain)
+    get("/dashboard", "The cluster as a live page", dashboard)
+    for path, summary, handler in admin.routes(service):
+        app.router.add_post(path, handler)
+        operations.append(openapi.Operation("post", path, summary))
     get("/openapi.json", "This API as an OpenAPI document", document)
     get("/docs", "This API as a page", page)
     return app

@@ -16,7 +16,7 @@ from twinpool.openai_api.replies import error_object
 from twinpool.options import MAX_BODY_BYTES
 from twinpool.service import Service, defect
 
-OPEN_PATHS = ("/health", "/metrics")
+OPEN_PATHS = ("/health", "/metrics", "/dashboard")  # The page asks for a key before it shows anything.
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 Events = AsyncGenerator[list[Any], None]

@@ -1,6 +1,7 @@
 """Describes the routes from the classes that check their bodies: as OpenAPI, and as a page."""
 
 import json
+import re
 from dataclasses import dataclass
 from html import escape
 from typing import Any
@@ -42,9 +43,9 @@ def document(operations: list[Operation]) -> dict[str, Any]:
         if each.body:
             schema = references[each.body, "validation"]
             described["requestBody"] = {"required": True, "content": {"application/json": {"schema": schema}}}
-        if "{name}" in each.path:
+        if names := re.findall(r"{(\w+)}", each.path):
             described["parameters"] = [
-                {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
+                {"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names
             ]
         if each.path in OPEN_PATHS:
             described["security"] = []

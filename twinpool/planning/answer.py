@@ -11,7 +11,7 @@ from twinpool.written import write_yaml
 
 FRONT_END_TOKENS_PER_S = 20_000  # What docs/performance.md shows one to carry.
 _CHART_OWNS = ("host", "port", "grpc-port", "shutdown-grace-s", "launcher")
-_COUNTS = ("workers", "prefill-workers", "decode-workers")
+_COUNTS = ("workers", "min-workers", "max-workers", "prefill-workers", "decode-workers")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +32,8 @@ class Answer:
                 notes.append(
                     f"even {MAX_SIMULATED:,} requests make a short run at this rate, so goodput is optimistic"
                 )
+        if question.early_refusal:
+            notes.append("every layout refuses early what would be late, and a refused request is a miss")
         if best.goodput_rps == 0:
             notes.append("no layout meets the targets at any rate; the figures are of a nearly idle cluster")
         tokens_per_s = best.rate_rps * question.workload.mean_tokens[1]
@@ -109,7 +111,7 @@ class Answer:
         wishes, budget = best.deployment.wishes, best.deployment.knobs.max_num_batched_tokens
         pools = {"prefill": wishes.prefill_workers, "decode": wishes.decode_workers}
         settings = {name: value for name, value in given.items() if name not in _COUNTS} | {
-            "mode": wishes.mode
+            "mode": wishes.mode, "early-refusal": best.deployment.early_refusal
         }
         settings |= {"max-num-batched-tokens": budget} if budget else {}
         counts = {f"{role}-workers": size for role, size in pools.items() if size} or {
@@ -127,7 +129,7 @@ class Answer:
         }
         if self.workers == 1:
             chart |= {"topology": "single-node", "frontEnd": shape}
-        else:  # Colocated workers take no notice of their group's role.
+        else:  # With no prefill group, auto starts colocated, and colocated workers take no notice of roles.
             sizes = pools if wishes.prefill_workers else {"prefill": 0, "decode": self.workers}
             groups = {role: {"replicas": size, **shape} for role, size in sizes.items()}
             chart |= {"topology": "cluster", "workerGroups": groups}
@@ -135,12 +137,12 @@ class Answer:
 
     def _name(self, candidate: Candidate) -> str:
         wishes = candidate.deployment.wishes
-        if wishes.mode == "colocated":
-            return f"{self.workers} colocated"
+        if wishes.mode != "disaggregated":
+            return f"{self.workers} {wishes.mode}"
         return f"{wishes.prefill_workers} prefill + {wishes.decode_workers} decode"
 
     def _budget(self, candidate: Candidate) -> int:
-        role: Any = "colocated" if candidate.deployment.wishes.mode == "colocated" else "prefill"
+        role: Any = "prefill" if candidate.deployment.wishes.mode == "disaggregated" else "colocated"
         return limits_of(self.question.profile, candidate.deployment.knobs, role)[
             0
         ].step.max_num_batched_tokens

@@ -34,6 +34,7 @@ class Question:
     knobs: Knobs
     mode: str = "auto"
     prefill_workers: int | None = None
+    early_refusal: bool = False  # For every layout alike.
 
     def copies_at(self, rate_rps: float) -> int:
         """How many times the workload is played, one after the other."""
@@ -165,7 +166,9 @@ def deployments(question: Question, workers: int) -> list[Deployment]:
             )
             if prefill < workers
         ]
-    return found
+    if question.mode == "auto" and workers > 1 and not question.prefill_workers:
+        found.insert(0, Deployment(Wishes("auto", workers=workers), knobs))
+    return [replace(each, early_refusal=question.early_refusal) for each in found]
 
 
 def _splits(question: Question, workers: int) -> list[int]:

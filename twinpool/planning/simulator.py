@@ -14,9 +14,11 @@ from functools import cache
 from itertools import count
 from typing import Any
 
-from cluster.layout import Node, Wishes, plan_layout
+from cluster.balancer import Balancer
+from cluster.layout import Layout, Node, Seat, Wishes, plan_layout
 from cluster.limits import Derivation
 from cluster.messages import Command, Ready, Role, Started, Status
+from cluster.placement import Aims
 from cluster.records import Member, Timeline
 from cluster.router import Deliver, Router, Send
 from cluster.worker_config import Knobs
@@ -30,12 +32,14 @@ from kvtransfer.protocol import LAYER_GROUPS, Connect, Disconnect, LinkUp, Trans
 from twinpool.load.report import ATTAINMENT, Summary, Tally, Targets
 from twinpool.load.workload import Item, Workload
 from twinpool.planning.coasting import CoastingDecodeRole
+from twinpool.planning.hardware import GPUS_PER_NODE
 from twinpool.planning.profile import Profile
 
 _SAMPLE = Sample(0)
 _ONLY_SHOWN = (Status, Started)  # The router decides nothing by them.
 _QUICK, _LEARN_EVERY_STEPS = 0.7, 16
 _BLOCKS_PER_REQUEST = 10  # At least, on average. Long requests get larger blocks, which are quicker to count.
+_TICK_S, _CONNECT_S = 0.25, 1.0  # The latter for a link that is made after the start.
 _OWN_TOKENS = 1 << 31  # Ids from here stand for text that no other prompt has.
 
 
@@ -43,6 +47,8 @@ _OWN_TOKENS = 1 << 31  # Ids from here stand for text that no other prompt has.
 class Deployment:
     wishes: Wishes
     knobs: Knobs
+    early_refusal: bool = False
+    prefix_aware: bool = True
 
 
 @dataclass(slots=True)
@@ -79,6 +85,13 @@ def limits_of(profile: Profile, knobs: Knobs, role: Role) -> tuple[WorkerLimits,
     ), derivation.max_model_len
 
 
+def _nodes(workers: int) -> list[Node]:
+    return [
+        Node(str(first), str(first), 1, GPUS_PER_NODE, not first)
+        for first in range(0, workers, GPUS_PER_NODE)
+    ]
+
+
 class Simulation:
     """`exact` gives up both shortcuts: coasting, and blocks larger than the real ones."""
 
@@ -105,10 +118,21 @@ class Simulation:
         coarse = not exact and not profile.spec.sliding_window
         doublings = int(math.log2(max(1, mean_tokens / _BLOCKS_PER_REQUEST / BLOCK_SIZE))) * coarse
         self._block_size = min(BLOCK_SIZE << doublings, 256)
-        layout = plan_layout(deployment.wishes, [Node("", "", 1, 0, True)], fill=False)
+        layout = plan_layout(deployment.wishes, _nodes(deployment.wishes.count or 1), fill=False)
+        self._router.placer.aims = Aims(
+            (targets.ttft_slo_ms or math.inf) / 1000 - profile.request_s,
+            layout.adaptive,
+            True,
+            deployment.prefix_aware,
+        )
+        self._balancer = Balancer(self._router) if layout.adaptive else None
+        self._refusing, self._connect_s = deployment.early_refusal, 0.0
         for seat in layout.seats:
-            self._add_worker(seat.worker_id, seat.role, deployment.knobs, layout.links_of(seat))
+            self._add_worker(seat, layout, deployment.knobs)
         self._settle()
+        self._run_until(0.0)
+        self._connect_s = _CONNECT_S
+        self._at(0.0, self._tick)
 
     def run(self, stretch: float = 1.0, give_up: bool = False) -> Summary:
         """Arrivals are `stretch` times as far apart. With `give_up`, it stops once too many have missed."""
@@ -125,7 +149,8 @@ class Simulation:
             self._run_until(math.inf)
         return self._tally.summary(self._now_s)
 
-    def _add_worker(self, worker_id: str, role: Role, knobs: Knobs, links: int) -> None:
+    def _add_worker(self, seat: Seat, layout: Layout, knobs: Knobs) -> None:
+        role, links = layout.built_as(seat), layout.links_of(seat)
         limits, longest = limits_of(self._profile, knobs, role)
         pool = replace(
             limits.pool,
@@ -137,8 +162,9 @@ class Simulation:
         self._max_model_len = min(self._max_model_len, longest, fits)
         policy = WorkerPolicy(role, replace(limits, pool=pool), self._profile.belief, CoastingDecodeRole)
         assert isinstance(policy.decode, CoastingDecodeRole)
-        member = Member(worker_id, role, Ready(pool.kv_blocks, longest, "", 0, "", links))
-        worker = self._workers[worker_id] = _Worker(member, policy, policy.decode)
+        ready = Ready(pool.kv_blocks, longest, "", 0, "", policy.abilities, links)
+        member = Member(seat.worker_id, seat.role, ready, seat.node.id if seat.node else "")
+        worker = self._workers[member.id] = _Worker(member, policy, policy.decode)
         policy.decode.on_wake = lambda sequence, tokens: self._woken(worker, sequence, tokens)
         self._router.add_worker(member)
 
@@ -154,6 +180,13 @@ class Simulation:
             action(*arguments)
             if self._stirred:
                 self._settle()
+
+    def _tick(self) -> None:
+        if self._balancer:
+            self._balancer.tick(self._now_s)
+        self._router.tick(self._now_s)
+        self._settle()
+        self._at(self._now_s + _TICK_S, self._tick)
 
     def _settle(self) -> None:
         """Passes messages until none is left, and starts a step wherever there is work and none runs."""
@@ -181,7 +214,13 @@ class Simulation:
         for block_id, tokens in item.blocks():
             prompt += [block_id] * tokens
         prompt += [_OWN_TOKENS + next(self._order) % _OWN_TOKENS] * (item.input_tokens - len(prompt))
-        handle = self._router.submit(Request(tuple(prompt), item.output_tokens), Timeline(self._now_s))
+        request = Request(tuple(prompt), item.output_tokens)
+        placement = self._router.placer.choose(request)
+        if self._refusing and placement and placement.too_late:
+            self._router.refuse(placement)
+            self._tally.errors["refused"] += 1
+            return
+        handle = self._router.submit(request, Timeline(self._now_s), placement)
         self._clients[handle] = _Client(item, self._now_s - self._profile.request_s)
 
     def _deliver(self, handle: int, token: Token) -> None:
@@ -201,7 +240,8 @@ class Simulation:
 
     def _command(self, worker: _Worker, command: Command) -> None:
         if isinstance(command, Connect):
-            self._router.handle(worker.member.id, LinkUp(command.link_id), self._now_s)
+            up_s = self._now_s + self._connect_s
+            self._at(up_s, self._router.handle, worker.member.id, LinkUp(command.link_id), up_s)
         elif not isinstance(command, Disconnect):
             worker.policy.handle(command, self._now_s)
             self._stirred[worker] = None
@@ -278,7 +318,7 @@ class Simulation:
         if tokens:  # The last of them came with the step that has just ended.
             client.last_token_s = self._now_s
         worker.member.load_tokens -= tokens
-        self._router.count_tokens(worker.member.id, sequence.id, tokens)
+        self._router.count_tokens(sequence.id, tokens)
 
     def _alarm(self, worker: _Worker) -> None:
         worker.alarm_s, self._stirred[worker] = None, None

@@ -1,0 +1,99 @@
+"""Predicts a request's times on given workers, from the load that the router has counted. Pure.
+
+A worker reads prompts in what its streams leave of each step. Streams end at random, after the usual
+length of an answer, and the prompts ahead in the queue become streams in their turn.
+"""
+
+import math
+
+from cluster.links import Link
+from cluster.records import Forecast, Member
+from decode_worker.batch_control import MIN_SEQS
+from engine.scheduling.budget import MIN_CHUNK_TOKENS
+from prefill_worker.role import MAX_PASSES
+
+
+def forecast(
+    reader: Member,
+    writer: Member,
+    link: Link | None,
+    length: int,
+    cached: int,
+    sent: int,
+    answer_tokens: float,
+) -> Forecast:
+    """`cached` tokens need no reading, and `sent` ones cross the link."""
+    abilities = reader.ready.abilities
+    work_s, is_long = (
+        abilities.cost.chunk_s(cached, length - cached),
+        length - cached > abilities.long_prompt_tokens,
+    )
+    ahead_s = reader.unread_us / 1e6
+    if not is_long:  # It passes the long prompts, except in the steps that they lead.
+        long_s = reader.unread_long_us / 1e6
+        ahead_s += min(long_s, (ahead_s - long_s + work_s) / MAX_PASSES) - long_s
+    position = (cached + length) / 2
+    ttft_s = reading_s(reader, ahead_s + work_s, position, *streams_on(reader))
+    if reader.awaited or ttft_s > abilities.aim_s:  # Again, beside the streams of half-way through.
+        lives = ttft_s / (answer_tokens * abilities.aim_s)
+        ttft_s = reading_s(reader, ahead_s + work_s, position, *streams_on(reader, lives / 2, 0.5))
+    wait_s = ttft_s * ahead_s / (ahead_s + work_s)
+
+    life_s = answer_tokens * writer.ready.abilities.aim_s
+    streams, context = streams_on(writer, ttft_s / life_s, 1.0)
+    gap_s, fullness = decoding(writer, streams + 1, context + length)
+    if fullness > 1 and streams >= 1:
+        room_s = life_s * math.log(fullness)
+        ttft_s, wait_s = ttft_s + room_s, wait_s + room_s
+    if writer.unread_us:  # Its steps are filled up with chunks.
+        gap_s = max(gap_s, writer.ready.abilities.aim_s)
+    # The KV arrives in the middle of one step, and the token comes with the next.
+    second_token_s = link.lag_s_per_token * sent + 2 * gap_s if link else 0.0
+    return Forecast(
+        reader,
+        writer,
+        link.id if link else None,
+        cached,
+        work_s,
+        position,
+        is_long,
+        wait_s,
+        ttft_s,
+        gap_s,
+        fullness,
+        second_token_s,
+    )
+
+
+def decoding(member: Member, streams: float, context_tokens: float) -> tuple[float, float]:
+    """A step's time with no chunk, and how full the worker is: of time, seats or KV, whichever is most."""
+    abilities = member.ready.abilities
+    if abilities.sliding_window:
+        context_tokens = min(context_tokens, streams * abilities.sliding_window)
+    step_s, drift = abilities.cost.decodes_s(streams, context_tokens), member.pace.decode_drift
+    fixed_s = abilities.cost.step_s
+    # Where the target is out of reach, the worker still takes a few streams.
+    in_time = min((step_s - fixed_s) / max(abilities.aim_s / drift - fixed_s, 1e-9), streams / MIN_SEQS)
+    return step_s * drift, max(in_time, streams / abilities.seats, context_tokens / abilities.kv_tokens)
+
+
+def streams_on(member: Member, lives: float = 0.0, share: float = 0.0) -> tuple[float, float]:
+    """Streams and their tokens, after `lives` answers' time in which `share` of those awaited begin."""
+    left = math.exp(-lives)
+    begun = share * (1 - left) / lives if lives > 1e-6 else share
+    context = member.load_tokens - member.awaited_tokens - member.passing_tokens
+    return member.streams * left + member.awaited * begun, context * left + member.awaited_tokens * begun
+
+
+def reading_s(member: Member, work_s: float, position: float, streams: float, context: float) -> float:
+    abilities, drift = member.ready.abilities, member.pace.chunk_drift
+    cost, tokens = abilities.cost, float(abilities.chunk_tokens)
+    streams_s, free = cost.decodes_s(streams, context), max(0.0, cost.free_tokens - streams)
+    if streams > 0.5 and abilities.chunking:
+        in_time = cost.tokens_within(position, abilities.aim_s / drift - streams_s, free)
+        tokens = min(tokens, max(in_time, MIN_CHUNK_TOKENS))
+    # Each chunk reads the KV before it once more, which does none of the work.
+    steps, rest = divmod(work_s / max(cost.chunk_s(position, tokens) - cost.chunk_s(position, 0), 1e-9), 1)
+    chunks_s = steps * cost.chunk_s(position, tokens, free) + cost.chunk_s(position, rest * tokens, free)
+    running = 0.5 if streams > 0.5 else 0.0  # What is left of the step under way.
+    return drift * (chunks_s + (running + steps + 1) * streams_s)
