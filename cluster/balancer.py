@@ -14,7 +14,7 @@ from collections import deque
 from dataclasses import dataclass
 from operator import attrgetter
 
-from cluster.forecast import decoding, reading_s, streams_on
+from cluster.forecast import fullness_of, reading_s, streams_on
 from cluster.messages import Notice, Role
 from cluster.records import Member, Placement
 from cluster.router import Router
@@ -23,7 +23,7 @@ WINDOW_S, _LOOK_EVERY_S = 10.0, 1.0
 AGREE_FOR_S = 2.0  # A move waits until this long has asked for it,
 REVERSE_AFTER_S = 30.0  # and this long after the opposite move; unless streams need the room.
 _SAMPLE = 64  # Prompts that are forecast at each look.
-_SLOW_SHARE, _WORTH_A_POOL = 0.5, 1.25  # Of the target beside streams, and the speed-up without them.
+_SLOW_SHARE, _WORTH_A_POOL = 0.8, 1.25  # Of the target beside streams, and the speed-up without them.
 _PREFILL_USE = 0.7
 _ROOMY, _CROWDED = 0.5, 0.65  # How full the writers may be after a move, and before one is forced.
 _OVERLOAD_SHARE = 0.02
@@ -106,6 +106,8 @@ class Balancer:
             return
         self._name_writers()
         readers = [member for member in members if member.role == "prefill"]
+        if len(readers) == len(members):  # They do both phases until a writer is back.
+            return
         wanted, reason, urgent = self._wanted(len(members), len(readers))
         direction = (wanted > len(readers)) - (wanted < len(readers))
         if direction != self._direction:
@@ -146,7 +148,7 @@ class Balancer:
         return _Look(
             len(arrivals),
             sum(each.too_late for each in arrivals),
-            sum(decoding(member, *load)[1] for member, load in zip(members, loads, strict=True)),
+            sum(map(fullness_of, members)),
             _Work.of([alone_s for alone_s, _ in sample], scale, elapsed_s),
             _Work.of(slow_s, scale, elapsed_s),
         )
@@ -169,7 +171,8 @@ class Balancer:
         if self._mean("late") > _OVERLOAD_SHARE * self._mean("arrivals"):
             wanted = min(readers, math.ceil(slow_at_most / _PREFILL_USE))
             return wanted, "requests come too late, and a worker gets more done with both phases", False
-        wanted = max(readers, min(most, round(prompts / _PREFILL_USE))) if readers else 0
+        may_grow = readers and len(self._looks) == self._looks.maxlen  # Streams take time to build up.
+        wanted = max(readers, min(most, round(prompts / _PREFILL_USE))) if may_grow else readers
         return (
             wanted,
             f"prompts are work for at least {prompts:.1f} worker(s), and spill over to the streams",

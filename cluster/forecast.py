@@ -45,6 +45,8 @@ def forecast(
     if fullness > 1 and streams >= 1:
         room_s = life_s * math.log(fullness)
         ttft_s, wait_s = ttft_s + room_s, wait_s + room_s
+    if writer.reserved:
+        fullness = max(fullness, fullness_of(writer, 1, length))
     if writer.unread_us:  # Its steps are filled up with chunks.
         gap_s = max(gap_s, writer.ready.abilities.aim_s)
     # The KV arrives in the middle of one step, and the token comes with the next.
@@ -63,6 +65,14 @@ def forecast(
         fullness,
         second_token_s,
     )
+
+
+def fullness_of(member: Member, more_streams: int = 0, more_tokens: int = 0) -> float:
+    """With its reservations."""
+    streams, context = streams_on(member)
+    return decoding(
+        member, streams + member.reserved + more_streams, context + member.reserved_tokens + more_tokens
+    )[1]
 
 
 def decoding(member: Member, streams: float, context_tokens: float) -> tuple[float, float]:

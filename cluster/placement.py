@@ -88,18 +88,12 @@ class Placer:
         if not handoff:
             lacks_link = bool(readers and writers)
             placement = self._placement(
-                local, None, keys, "no link is up" if lacks_link else "there is one pool"
+                local, None, keys, "no link is up" if lacks_link else _best_of_pool(local)
             )
             placement.lacks_link = lacks_link and not self.aims.adaptive
             return placement
         chosen, rival = sorted((handoff, local), key=self._cost)
-        if chosen.cached_tokens > rival.cached_tokens:
-            reason = "more of the prompt is cached there"
-        elif self._is_in_time(chosen) and not self._is_in_time(rival):
-            reason = "the other route would miss the target"
-        else:
-            reason = "the stream begins sooner"
-        return self._placement(chosen, rival, keys, reason)
+        return self._placement(chosen, rival, keys, self._reason(chosen, rival))
 
     def on(self, member: Member, request: Request, reason: str) -> Placement:
         keys, length = self._keys(request), len(request.prompt) + len(request.output)
@@ -110,6 +104,16 @@ class Placer:
         for member in booking.charged:
             self._prefixes.add(member.id, placement.keys, length)
         return booking
+
+    def should_hold(self, predicted: Forecast, waited_s: float) -> bool:
+        """Where a hand-off could make the second token late, the first waits for it, if it has the time."""
+        if predicted.link_id is None or not self.aims.holds_first_token:
+            return False
+        aim_s = predicted.writer.ready.abilities.aim_s
+        second_s = max(
+            predicted.second_token_s, 2 * aim_s * self.aims.adaptive
+        )  # The writer may take a prompt.
+        return second_s > aim_s and waited_s + predicted.second_token_s < self.aims.ttft_s
 
     def learn_start(self, predicted: Forecast, waited_s: float) -> None:
         """Of the first token that comes from the writer."""
@@ -174,11 +178,36 @@ class Placer:
         seconds = predicted.ttft_s + predicted.second_token_s
         if not self._is_in_time(predicted):
             return True, seconds
-        return False, seconds + predicted.work_s * (_WORK_WEIGHT - 1)
+        seconds += predicted.work_s * (_WORK_WEIGHT - 1)
+        if predicted.reader.streams:  # The chunks hold them up.
+            seconds += predicted.work_s
+        if self.aims.adaptive and predicted.link_id is None and predicted.reader.role != "colocated":
+            seconds += (
+                _NO_WAIT_SHARE * self.aims.ttft_s
+            )  # Pools keep streams smoother, so a small gain is none.
+        if self.aims.adaptive and predicted.writer.reserved and predicted.fullness > 1:
+            seconds += (
+                self.aims.ttft_s
+            )  # Its place would depend on other workers' queues, which is not forecast.
+        return False, seconds
+
+    def _reason(self, chosen: Forecast, rival: Forecast) -> str:
+        if self._is_in_time(chosen) and not self._is_in_time(rival):
+            return "the other route would miss the target"
+        if chosen.cached_tokens > rival.cached_tokens:
+            return "more of the prompt is cached there"
+        if chosen.route == "handoff" and chosen.ttft_s >= rival.ttft_s:
+            return "it keeps prompts away from streams, at little cost"
+        return "the stream begins sooner"
 
     def _placement(self, chosen: Forecast, rival: Forecast | None, keys: Keys, reason: str) -> Placement:
         too_late = not self._is_in_time(chosen) and chosen.wait_s > _NO_WAIT_SHARE * self.aims.ttft_s
         return Placement(chosen, reason, rival, too_late=too_late, keys=keys)
+
+
+def _best_of_pool(chosen: Forecast) -> str:
+    merit = "has part of the prompt cached" if chosen.cached_tokens else "is the least busy"
+    return f"there is one pool, and this worker {merit}"
 
 
 def _shortlist(members: list[Member], holders: list[Member]) -> list[Member]:

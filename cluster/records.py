@@ -27,6 +27,8 @@ class Member:
     streams: int = 0
     awaited: int = 0  # Requests that it will write once their prompts are read, here or elsewhere.
     awaited_tokens: int = 0
+    reserved: int = 0  # Those that are read elsewhere. They take their seats and blocks at once.
+    reserved_tokens: int = 0
     passing_tokens: int = 0  # Of prompts that it reads for others.
     unread_us: int = 0  # What its prompts still need, by the cost model. Whole, so that it returns to 0.
     unread_long_us: int = 0  # The long ones' part of that.
@@ -56,7 +58,7 @@ class Forecast:
     wait_s: float  # Of `ttft_s`, what is spent behind other requests.
     ttft_s: float
     gap_s: float  # On the writer.
-    fullness: float  # Of the writer with this stream. Over 1, it waits for room.
+    fullness: float  # Of the writer, with this stream and its reservations.
     second_token_s: float  # What a hand-off may put between the first two tokens.
 
     @property
@@ -104,6 +106,8 @@ class Booking:
         if reader is not writer:
             reader.load_tokens += length
             reader.passing_tokens += length
+            writer.reserved += 1
+            writer.reserved_tokens += length
 
     def read_to(self, position: int) -> None:
         if not self._streaming:
@@ -131,6 +135,9 @@ class Booking:
         writer.awaited -= 1
         writer.awaited_tokens -= self._length
         writer.streams += 1
+        if writer is not self.forecast.reader:
+            writer.reserved -= 1
+            writer.reserved_tokens -= self._length
         self._set_unread(0.0)
 
     def _set_unread(self, seconds: float) -> None:

@@ -274,11 +274,8 @@ class Router:
             self._next_trial(trial)
 
     def _first_token(self, record: Record, predicted: Forecast, token: Token, now_s: float) -> None:
-        """Where a hand-off would make the second token late, the first waits for it, if it has the time."""
-        waited_s, record.held = now_s - record.timeline.arrived_s, token
-        aims = self.placer.aims
-        late = aims.holds_first_token and predicted.second_token_s > predicted.writer.ready.abilities.aim_s
-        if late and not token.finish_reason and waited_s + predicted.second_token_s < aims.ttft_s:
+        record.held = token
+        if not token.finish_reason and self.placer.should_hold(predicted, now_s - record.timeline.arrived_s):
             self._holding[record.handle] = record
         else:
             self._release(record, now_s)

@@ -60,7 +60,7 @@ def request_text(request: dict[str, Any]) -> str:
         if ttft_ms := choice["actual"]["ttft_ms"]:
             lines.append(
                 f"The first token took {ttft_ms:,.0f} ms, "
- f"and the longest gap {request['longest_gap_ms']:,.0f} ms."
+                f"and the longest gap {request['longest_gap_ms']:,.0f} ms."
             )
         if choice["resumes"]:
             lines.append(

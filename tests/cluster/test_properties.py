@@ -52,9 +52,9 @@ def random_request(rng, stems, salts):
     )
 
 
-def run(seed, layouts, faults, salts=(b"", b"", b"x")):
+def run(seed, layouts, faults, salts=(b"", b"", b"x"), adaptive=False):
     rng = random.Random(seed)
-    simulation = Simulation(rng, rng.choice(layouts), random_limits(rng))
+    simulation = Simulation(rng, rng.choice(layouts), random_limits(rng), adaptive)
     stems = [[rng.randrange(VOCABULARY) for _ in range(LONGEST)] for _ in range(2)]
     pace = rng.choice([1, 10, 40])
     for _ in range(14):
@@ -99,6 +99,20 @@ def run_with_faults(seed):
     return run(seed, [*POOLS, ["colocated"], ["colocated"] * 3], FAULTS, salts)
 
 
+MIXED = [*POOLS, ["colocated"] * 2, ["colocated"] * 4]
+TICK = [lambda simulation: simulation.pass_time(0.25)]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_changes_of_role_deadlock_nothing(seed):
+    run(seed, MIXED, [Simulation.change_role] * 3 + TICK, adaptive=True)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_changes_of_role_lose_nothing_whatever_else_fails(seed):
+    run(seed, MIXED, FAULTS + [Simulation.change_role] * 6 + TICK, [b""] * 14 + [POISON] * (seed % 2), True)
+
+
 RESUME_BEHIND_A_HOLD = {7567, 8393}
 
 
@@ -114,6 +128,8 @@ def test_the_runs_reach_the_hard_cases():
     assert any(sequence.cached_tokens for worker in workers for sequence in worker.admitted)
     assert any(each.router.totals.transfers_failed for each in runs)
     assert all(each.router.totals.transfers_completed for each in runs)
+    mixed = [run(seed, MIXED, [Simulation.change_role], adaptive=True).router.totals for seed in range(20)]
+    assert any(each.role_changes and each.transfers_completed and each.routes["local"] for each in mixed)
     faulty = [run_with_faults(seed) for seed in range(40)]
     causes = {cause for each in faulty for cause in each.router.totals.resumes}
     assert causes == {"death", "drain", "handoff", "quarantine", "slow_client"}

@@ -2,19 +2,20 @@ from collections import Counter
 
 import pytest
 
-from cluster.messages import Cancel, Ready, Reserve, Submit, Vacate
+from cluster.messages import Cancel, Reserve, Submit, Vacate
 from cluster.quarantine import TRIAL_TOKENS
 from cluster.records import Member, Timeline
 from cluster.router import Deliver, Fail, Router, Send
 from engine.scheduling.request import PromptScores, Request, Sample, Token
 from kvtransfer.protocol import Announce, Connect, HandoffFailed, LinkDown, LinkUp, Received
+from tests.support.policy import ready
 
 
 def member(name, max_links=8):
     """`p0@a` is a prefill worker on node a."""
     worker_id, _, node = name.partition("@")
     role = {"p": "prefill", "d": "decode", "c": "colocated"}[worker_id[0]]
-    return Member(worker_id, role, Ready(1, 1, "", 0, "", max_links), node)
+    return Member(worker_id, role, ready(max_links, prefix_caching=False), node)
 
 
 def router_of(*names, max_links=8):
@@ -122,9 +123,9 @@ def test_one_pool_does_both_phases_and_with_no_worker_requests_wait_up_to_the_de
     assert [(worker_id, len(request.prompt)) for worker_id, request in submits(router)] == [("d0", 20)]
 
 
-def test_a_reader_on_the_writers_node_is_preferred_until_it_is_a_prompt_further_behind():
+def test_a_reader_on_the_writers_node_is_preferred_unless_its_queue_costs_more_than_the_link():
     router = router_of("p0@far", "p1@near", "d0@near")
-    assert [[*place(router, length)][1] for length in (100, 150, 200)] == ["p1", "p1", "p0"]
+    assert [[*place(router, length)][1] for length in (100, 150, 200)] == ["p1", "p0", "p1"]
 
 
 @pytest.mark.parametrize(("prefill", "decode"), [(8, 9), (32, 32), (3, 20), (40, 10)])
@@ -213,7 +214,7 @@ def test_a_trial_takes_one_worker_whose_own_requests_move_away_and_a_second_one_
     router.remove_workers(["c0"])
     orders = sent(router)
     moved = [(worker_id, len(each.request.prompt)) for worker_id, each in orders if isinstance(each, Submit)]
-    assert moved == [("c1", 5), ("c1", 7)]
+    assert moved == [("c3", 5), ("c1", 7)]
     router.handle("c2", next(each for _, each in orders if isinstance(each, Vacate)), 0)
     ((_, suspect),) = submits(router)
     for _ in range(4 * TRIAL_TOKENS):

@@ -1,12 +1,13 @@
 from cluster.layout import Node, Wishes, plan_layout
-from cluster.messages import Hello, Leaving, Notice, Pulse, Ready, StartFailed
+from cluster.messages import Hello, Leaving, Notice, Pulse, StartFailed
 from cluster.records import Timeline
 from cluster.router import Router
 from cluster.supervisor import End, Launch, Supervisor
 from engine.scheduling.request import Request
+from tests.support.policy import ready
 
 NODES = [Node(f"n{index}", f"10.0.0.{index}", 8, 0, index == 0) for index in range(3)]
-READY = Ready(1, 1, "", 0, "limits", 8)
+READY = ready(summary="limits")
 A, B = "colocated-0", "colocated-1"
 
 

@@ -9,8 +9,9 @@ from cluster import wire
 from cluster.gateway import Gateway
 from engine.scheduling.request import PromptScores, Request, Sample, SamplingParams, Steering, Token
 from kvtransfer import protocol as p
-from tests.support.policy import COST
+from tests.support.policy import COST, ready
 
+ABILITIES = ready(sliding_window=16).abilities
 SAMPLING = SamplingParams(0.1, 2, 0.3, -(2**63), 0, 0.5, Steering(1.0, 2.0, 3.0, (4,), (-5.0,), 6, "é"))
 REQUEST = Request((0, 2**31), 3, SAMPLING, (1,), -5, b"\xff", 0, 7, 8, (9,), 2)
 COMMANDS = (
@@ -19,10 +20,10 @@ COMMANDS = (
     p.Connect(1, False, "::1", 9), p.Disconnect(1),
 )  # fmt: skip
 EVENTS = (
-    m.StepTimed(1, 2, 3, 4.5, 0.1), m.Ready(1, 2, "h", 3, "", 4, 5.0, m.Machine("x", None, 1, COST)),
-    m.Pulse(), m.Leaving(), m.Started(1), m.Vacate(1),
+    m.StepTimed(1, 2, 3, 4.5, 0.1), m.Ready(1, 2, "h", 3, "", ABILITIES, 4, 5.0, m.Machine("x", None, 1, COST)),
+    m.Pulse(), m.Progress(1, 2), m.Pace(1.5, 0.5), m.Leaving(), m.Started(1), m.Vacate(1),
     PromptScores(1, 2, (Sample(3, -1.0), Sample(0, failure="x"))),
-    m.Hello(1), m.Ready(1, 2, "h", 3, "é"), m.StartFailed(""), m.Status(), m.Notice("x", False),
+    m.Hello(1), m.Ready(1, 2, "h", 3, "é", ABILITIES), m.StartFailed(""), m.Status(), m.Notice("x", False),
     Token(1, Sample(0)), Token(1, Sample(2, 0.0, (2, 3), (0.0, -1e-300)), "stop", 16), p.Grant(1, 2, 3),
     p.Announce(1, 2, 3, 4), p.FirstToken(1, 2, 3),
     p.Received(1, 2**40), p.HandoffFailed(1, "x"), p.LinkUp(1), p.LinkDown(1, "x"),

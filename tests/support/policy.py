@@ -2,7 +2,7 @@
 
 from dataclasses import fields
 
-from cluster.messages import Submit
+from cluster.messages import Ready, Submit
 from cluster.worker_policy import WorkerLimits, WorkerPolicy
 from engine.scheduling.budget import StepLimits
 from engine.scheduling.cost import CostModel
@@ -32,6 +32,11 @@ def limits(**chosen):
     ]
     assert not chosen
     return WorkerLimits(*parts)
+
+
+def ready(max_links=8, summary="", **chosen):
+    abilities = WorkerPolicy("colocated", limits(**chosen), COST).abilities
+    return Ready(1, 1, "", 0, summary, abilities, max_links)
 
 
 def request(id, prompt, max_tokens=1, **more):

@@ -11,6 +11,7 @@ from collections import Counter, defaultdict, deque
 from itertools import accumulate
 
 from cluster.messages import Ready
+from cluster.placement import Aims
 from cluster.records import Member, Timeline
 from cluster.router import Deliver, Fail, Router, Send
 from cluster.worker_policy import WorkerPolicy
@@ -161,8 +162,10 @@ class SimulatedWorker:
 
 
 class Simulation:
-    def __init__(self, rng, roles, limits):
+    def __init__(self, rng, roles, limits, adaptive=False):
         self.rng, self.now, self.router = rng, 0.0, Router()
+        self.router.placer.aims = Aims(rng.choice([0.1, 5, 1000]), True, True) if adaptive else Aims()
+        self.adaptive = adaptive
         self.limits, self.max_links, self.workers = limits, rng.choice([1, 8, 8]), {}
         self.empty_seats = {f"{role}-{n}" for n, role in enumerate(roles)}
         self.ends, self.broken = defaultdict(dict), set()  # By link.
@@ -209,6 +212,11 @@ class Simulation:
         if worker := self._any_worker():
             self.router.drain_worker(worker.id)
 
+    def change_role(self):
+        if worker := self._any_worker():
+            is_prefill = self.router.members[worker.id].role == "prefill"
+            self.router.set_role(worker.id, "decode" if is_prefill else "prefill")
+
     def _any_worker(self):
         return self.rng.choice(list(self.workers.values())) if self.workers else None
 
@@ -229,8 +237,12 @@ class Simulation:
     def _launch(self, worker_id):
         self.empty_seats.remove(worker_id)
         role = worker_id.split("-")[0]
-        self.workers[worker_id] = SimulatedWorker(worker_id, role, self.limits, self.rng.choice([1, 2]))
-        self.router.add_worker(Member(worker_id, role, Ready(0, 0, "", 0, "", self.max_links)))
+        self.workers[worker_id] = worker = SimulatedWorker(
+            worker_id, "colocated" if self.adaptive else role, self.limits, self.rng.choice([1, 2])
+        )
+        self.router.add_worker(
+            Member(worker_id, role, Ready(0, 0, "", 0, "", worker.policy.abilities, self.max_links))
+        )
 
     def _unpause(self, handle):
         self.paused.remove(handle)
@@ -304,7 +316,7 @@ class Simulation:
 
     def _fail_transfer(self, worker, queue):
         transfer = queue.popleft()
-        if worker.policy.role == "decode":
+        if self.ends[transfer.link_id][False] is worker:
             for block in transfer.blocks or ():
                 worker.memory[block] = ["half-written"] * BLOCK_SIZE
         worker.handle(TransferEnded(transfer.request_id, None), self.now)
@@ -342,6 +354,14 @@ class Simulation:
         for worker in self.workers.values():
             member = self.router.members[worker.id]
             status = member.status
+            assert not (member.streams or member.awaited or member.awaited_tokens or member.passing_tokens)
+            assert not (
+                member.unread_us or member.unread_long_us or member.reserved or member.reserved_tokens
+            )
+            assert (
+                sum(worker.id in (each.sender, each.receiver) for each in self.router.links._open.values())
+                <= self.max_links
+            )
             assert (status.running, status.waiting, status.kv_blocks_in_use, member.load_tokens) == (
                 0,
                 0,

@@ -124,7 +124,9 @@ def plan(
             workers - settings.decode_workers if settings.decode_workers else None
         )
         targets = Targets(settings.ttft_slo_ms, settings.itl_slo_ms)
-        return planner.Question(costs, workload, targets, settings.part(Knobs), settings.mode, prefill, settings.refuses_early)
+        return planner.Question(
+            costs, workload, targets, settings.part(Knobs), settings.mode, prefill, settings.refuses_early
+        )
 
     with closing(planner.Planner(usable_cores())) as searcher:
         workers = gpus or searcher.fewest_workers(question_for, rate or 0)

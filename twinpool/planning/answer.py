@@ -111,7 +111,8 @@ class Answer:
         wishes, budget = best.deployment.wishes, best.deployment.knobs.max_num_batched_tokens
         pools = {"prefill": wishes.prefill_workers, "decode": wishes.decode_workers}
         settings = {name: value for name, value in given.items() if name not in _COUNTS} | {
-            "mode": wishes.mode, "early-refusal": best.deployment.early_refusal
+            "mode": wishes.mode,
+            "early-refusal": best.deployment.early_refusal,
         }
         settings |= {"max-num-batched-tokens": budget} if budget else {}
         counts = {f"{role}-workers": size for role, size in pools.items() if size} or {

@@ -41,13 +41,13 @@ class Question:
         shortest_s = max(SHORTEST_RUN_S, SHORTEST_RUN_TARGETS * (self.targets.ttft_slo_ms or 0) / 1000)
         return math.ceil(shortest_s * rate_rps / len(self.workload.items))
 
-    def simulate(self, deployment: Deployment, rate_rps: float, as_a_test: bool) -> Summary:
-        """As a test, the workload is repeated if it is short, and the run stops once it has failed."""
-        copies = min(self.copies_at(rate_rps), MAX_SIMULATED // len(self.workload.items)) if as_a_test else 1
+    def simulate(self, deployment: Deployment, rate_rps: float, repeat: bool, give_up: bool) -> Summary:
+        """It may repeat a workload that is short, and give up a run once that has failed."""
+        copies = min(self.copies_at(rate_rps), MAX_SIMULATED // len(self.workload.items)) if repeat else 1
         workload = one_after_another([self.workload] * copies) if copies > 1 else self.workload
         with collector.paused():
             simulation = Simulation(self.profile, deployment, workload, self.targets)
-            return simulation.run((workload.rate_rps or 0) / rate_rps, give_up=as_a_test)
+            return simulation.run((workload.rate_rps or 0) / rate_rps, give_up)
 
 
 @dataclass(frozen=True)
@@ -82,18 +82,18 @@ class Planner:
         def judge(deployment: Deployment) -> Candidate:
             if rate_rps:
                 return Candidate(deployment, None, rate_rps, self._run(question, deployment, rate_rps, False))
-            return self._search(question, deployment, busy_s)
+            return self._search(question, deployment, work_s)
 
-        busy_s, turns = _busy_s(question), defaultdict[str, Iterator[int]](count)
+        work_s, turns = busy_s(question), defaultdict[str, Iterator[int]](count)
         # One of each bottleneck first, so that the rest start from its share.
         layouts = sorted(
-            deployments(question, workers), key=lambda each: next(turns[_capacity(each, busy_s)[1]])
+            deployments(question, workers), key=lambda each: next(turns[_capacity(each, work_s)[1]])
         )
         return sorted(self._searches.map(judge, layouts), key=lambda candidate: candidate.merit, reverse=True)
 
     def fewest_workers(self, question_for: Callable[[int], Question], rate_rps: float) -> int | None:
         """None if no number carries the rate within the targets."""
-        busy_s = _busy_s(question_for(1))
+        work_s = busy_s(question_for(1))
 
         def enough(workers: int) -> bool:
             question, found = question_for(workers), list[Deployment]()
@@ -102,11 +102,11 @@ class Planner:
                 if not found and self._run(question, deployment, rate_rps, True).attainment >= ATTAINMENT:
                     found.append(deployment)
 
-            layouts = sorted(deployments(question, workers), key=lambda each: -_capacity(each, busy_s)[0])
+            layouts = sorted(deployments(question, workers), key=lambda each: -_capacity(each, work_s)[0])
             list(self._searches.map(attempt, layouts))
             return bool(found)
 
-        needed = rate_rps * sum(busy_s)
+        needed = rate_rps * sum(work_s)
         low, high = 0, min(MAX_WORKERS, math.ceil(needed / _USUAL_SHARE))
         while not enough(high):
             if high >= min(MAX_WORKERS, 8 + 32 * needed):  # Nearly idle, so more would not help.
@@ -118,14 +118,14 @@ class Planner:
             middle = (low + high) // 2
         return high
 
-    def _search(self, question: Question, deployment: Deployment, busy_s: tuple[float, float]) -> Candidate:
+    def _search(self, question: Question, deployment: Deployment, work_s: tuple[float, float]) -> Candidate:
         runs: dict[float, Summary] = {}
 
         def meets(rate_rps: float) -> bool:
             runs[rate_rps] = self._run(question, deployment, rate_rps, True)
             return runs[rate_rps].attainment >= ATTAINMENT
 
-        capacity, bottleneck = _capacity(deployment, busy_s)
+        capacity, bottleneck = _capacity(deployment, work_s)
         share = self._shares.get(bottleneck)
         guess = capacity * (share * (1 + PRECISION) if share else _USUAL_SHARE)
         if goodput_rps := highest_rate(meets, guess, PRECISION, stride=1 if share else 2):
@@ -135,8 +135,8 @@ class Planner:
 
     def _run(self, question: Question, deployment: Deployment, rate_rps: float, as_a_test: bool) -> Summary:
         if not self._runs:
-            return question.simulate(deployment, rate_rps, as_a_test)
-        return self._runs.submit(question.simulate, deployment, rate_rps, as_a_test).result()
+            return question.simulate(deployment, rate_rps, as_a_test, as_a_test)
+        return self._runs.submit(question.simulate, deployment, rate_rps, as_a_test, as_a_test).result()
 
 
 def deployments(question: Question, workers: int) -> list[Deployment]:
@@ -175,12 +175,12 @@ def _splits(question: Question, workers: int) -> list[int]:
     """Every one, or beyond a few those around where the two pools' work balances."""
     if workers - 1 <= 2 * _MOST_SPLITS + 1:
         return list(range(1, workers))
-    prefill_s, decode_s = _busy_s(question)
+    prefill_s, decode_s = busy_s(question)
     odds = [prefill_s / decode_s * 1.4 ** (step - _MOST_SPLITS // 2) for step in range(_MOST_SPLITS)]
     return sorted({min(workers - 1, max(1, round(workers * each / (1 + each)))) for each in odds})
 
 
-def _busy_s(question: Question) -> tuple[float, float]:
+def busy_s(question: Question) -> tuple[float, float]:
     """Roughly what a request takes of a prefill worker and of a decode worker, to seed searches."""
     profile, items = question.profile, question.workload.items
     limits, _ = limits_of(profile, question.knobs, "decode")
@@ -199,11 +199,11 @@ def _busy_s(question: Question) -> tuple[float, float]:
     return prefill_s, max(outputs - 1, 0.1) * step_s(streams) / streams
 
 
-def _capacity(deployment: Deployment, busy_s: tuple[float, float]) -> tuple[float, str]:
+def _capacity(deployment: Deployment, work_s: tuple[float, float]) -> tuple[float, str]:
     """Roughly how many requests a second would keep it busy, and which part of it."""
     wishes = deployment.wishes
     if wishes.prefill_workers and wishes.decode_workers:
         return min(
-            (wishes.prefill_workers / busy_s[0], "prefill"), (wishes.decode_workers / busy_s[1], "decode")
+            (wishes.prefill_workers / work_s[0], "prefill"), (wishes.decode_workers / work_s[1], "decode")
         )
-    return (wishes.workers or 1) / sum(busy_s), "colocated"
+    return (wishes.workers or 1) / sum(work_s), "colocated"

@@ -109,7 +109,10 @@ def test_fitting_finds_prices_under_noise():
 def test_a_profile_of_format_1_opens_and_any_other_file_is_refused(tmp_path):
     stored = Path(__file__).with_name("profile_format_1.json")
     profile = Profile.read(stored)
-    assert profile.measured and json.loads(profile.text()) == json.loads(stored.read_text())
+    fields, again = json.loads(stored.read_text()), json.loads(profile.text())
+    for part in ("belief", "spec"):  # They have gained fields with defaults.
+        assert fields.pop(part).items() <= again.pop(part).items()
+    assert profile.measured and again == fields
     for change, cause in [
         ({"format": 2}, "format 2"),
         ({"prices": 1}, "not a file that"),
