@@ -29,8 +29,11 @@ def forecast(
         length - cached > abilities.long_prompt_tokens,
     )
     ahead_s = reader.unread_us / 1e6
-    if not is_long:  # It passes the long prompts, except in the steps that they lead.
-        long_s = reader.unread_long_us / 1e6
+    long_s = reader.unread_long_us / 1e6
+    if is_long:  # Later short prompts pass it, for as long as that lane stays as busy as it is.
+        short_s = ahead_s - long_s
+        ahead_s = long_s + max(short_s, MAX_PASSES * min(long_s, short_s)) + min(MAX_PASSES * work_s, short_s)
+    else:  # It passes the long prompts, except in the steps that they lead.
         ahead_s += min(long_s, (ahead_s - long_s + work_s) / MAX_PASSES) - long_s
     position = (cached + length) / 2
     ttft_s = reading_s(reader, ahead_s + work_s, position, *streams_on(reader))

@@ -1,7 +1,7 @@
 """Which prompts are read in a step.
 
 Short and long prompts wait in two lanes. The short lane is served first and the long lane gets what
-is left, except that a lane passed `MAX_PASSES` steps in a row leads the next one. If the leading
+is left, except that it leads a step after `MAX_PASSES` in which later prompts passed it. If the leading
 lane's next prompt does not fit, nothing is admitted past it, so room gathers until it does.
 """
 
@@ -114,13 +114,14 @@ class PrefillRole:
         for lane in (self._long, self._short):
             self._correct_head(lane)
         budget = self._scheduler.budget
+        # A key is whether it must be held, the priority, and the arrival.
         short, long = self._urgency(self._short), self._urgency(self._long)
-        long_leads = long < short or (long == short and self._passes >= MAX_PASSES)
+        long_leads = long[:2] < short[:2] or (long < short and self._passes >= MAX_PASSES)
         first, second = (self._long, self._short) if long_leads else (self._short, self._long)
         before = budget.prefill_tokens
         self._serve(first)
         if not long_leads:
-            self._passes += bool(self._long.running or self._long.waiting)
+            self._passes += long < short
         elif budget.prefill_tokens > before:
             self._passes = 0
         self._serve(second)
@@ -190,4 +191,4 @@ class PrefillRole:
 
     def _urgency(self, lane: _Lane) -> Key:
         candidates = [*lane.running, lane.waiting.head()]
-        return min((self._key(sequence)[:2] for sequence in candidates if sequence), default=(2,))
+        return min((self._key(sequence) for sequence in candidates if sequence), default=(2,))

@@ -197,7 +197,7 @@ class Service:
             router.refuse(placement)
             call.refusal = placement
             message = (
-                f"The server is overloaded: the first token is predicted in {1000 * placement.forecast.ttft_s:.0f} "
+                f"The server is overloaded: the first token would take {1000 * placement.forecast.ttft_s:.0f} "
                 f"ms, and would probably miss the target of {self.cluster.ttft_slo_ms:g}."
             )
             raise RequestError(message, code="overloaded", status=429)

@@ -1,3 +1,7 @@
+import pytest
+
+from cluster.admin import Admin, NotNowError
+from cluster.balancer import Balancer
 from cluster.layout import Node, Wishes, plan_layout
 from cluster.messages import Hello, Leaving, Notice, Pulse, StartFailed
 from cluster.records import Timeline
@@ -12,10 +16,10 @@ A, B = "colocated-0", "colocated-1"
 
 
 class Rig:
-    def __init__(self, nodes=2, start=True):
+    def __init__(self, nodes=2, start=True, wishes=None):
         self.router, self.now, self.said = Router(), 0.0, []
         self.supervisor = Supervisor(self.router, worker_timeout_s=10, grace_s=25)
-        self.supervisor.follow(plan_layout(Wishes("colocated"), NODES[:nodes], True), 0)
+        self.supervisor.follow(plan_layout(wishes or Wishes("colocated"), NODES[:nodes], True), 0)
         for _, worker_id in self.wait(0.25):
             self.tell(worker_id, Hello(1), *[READY] * start)
 
@@ -111,3 +115,41 @@ def test_workers_come_and_go_with_their_nodes():
     rig.supervisor.follow(rig.supervisor.layout.on([]), rig.now)
     assert rig.wait(1) == [(End, A), (End, B)] and rig.states == []
     assert rig.said[-1] == "waiting for a free node with a CPU for 1 colocated worker(s)"
+
+
+def test_an_elastic_cluster_waits_for_nodes_only_while_it_wants_them_and_sheds_its_idlest_worker():
+    rig = Rig(nodes=1, wishes=Wishes(max_workers=3))
+    assert rig.states == ["ready", "off", "off"] and not any("waiting" in text for text in rig.said)
+    rig.supervisor.resize(2)
+    assert (
+        rig.wait(1) == [] and rig.said[-1] == "waiting for a free node with a CPU for 1 colocated worker(s)"
+    )
+    rig.supervisor.follow(rig.supervisor.layout.on(NODES), rig.now)
+    assert rig.wait(0.25) == [(Launch, B)]
+    rig.router.submit(Request((1,), 5), Timeline(0))
+    rig.tell(B, Hello(2), READY)
+    rig.supervisor.resize(1)
+    assert rig.wait(1) == [(End, B)] and rig.states == ["ready", "off", "off"]
+    assert not rig.router.totals.resumes and not rig.router.totals.restarts.total()
+
+
+def test_a_replacement_has_the_role_that_its_worker_had_last():
+    rig = Rig(wishes=Wishes())
+    rig.router.set_role("decode-0", "prefill")
+    rig.supervisor.closed("decode-0", rig.now)
+    rig.wait(0.25)
+    rig.tell("decode-0", Hello(2), READY)
+    assert rig.router.members["decode-0"].role == "prefill"
+
+
+def test_an_operator_cannot_drain_the_last_worker_or_change_fixed_roles():
+    rig = Rig()
+    admin = Admin(rig.supervisor, Balancer(rig.router), None)
+    with pytest.raises(NotNowError, match="--mode colocated was given"):
+        admin.set_role(A, "prefill", 0)
+    admin.drain_worker(A, rig.now)
+    with pytest.raises(NotNowError, match="only worker"):
+        admin.drain_worker(B, rig.now)
+    assert rig.wait(1) == [(End, A)]
+    admin.add_worker()
+    assert rig.wait(1) == [(Launch, A)]

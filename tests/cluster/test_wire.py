@@ -20,7 +20,8 @@ COMMANDS = (
     p.Connect(1, False, "::1", 9), p.Disconnect(1),
 )  # fmt: skip
 EVENTS = (
-    m.StepTimed(1, 2, 3, 4.5, 0.1), m.Ready(1, 2, "h", 3, "", ABILITIES, 4, 5.0, m.Machine("x", None, 1, COST)),
+    m.StepTimed(1, 2, 3, 4.5, 0.1), m.Ready(1, 2, "h", 3, "", ABILITIES, 4, 5.0,
+    m.Machine("x", None, 1, COST)),
     m.Pulse(), m.Progress(1, 2), m.Pace(1.5, 0.5), m.Leaving(), m.Started(1), m.Vacate(1),
     PromptScores(1, 2, (Sample(3, -1.0), Sample(0, failure="x"))),
     m.Hello(1), m.Ready(1, 2, "h", 3, "é", ABILITIES), m.StartFailed(""), m.Status(), m.Notice("x", False),

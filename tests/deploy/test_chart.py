@@ -162,3 +162,20 @@ def test_the_chart_the_image_and_the_package_agree():
     assert f"USER {user}\n" in (ROOT / "Dockerfile").read_text()
     dashboard = render({"grafanaDashboard": {"enabled": True}})["ConfigMap", f"{NAME}-dashboard"]["data"]
     assert json.loads(dashboard["twinpool.json"])["panels"]
+
+
+def test_max_workers_turns_on_rays_autoscaler():
+    groups = {"decode": {"replicas": 2, "maxReplicas": 5}}
+    fixed = render(CLUSTER)["RayCluster", NAME]["spec"]
+    spec = render(CLUSTER | {"settings": {"max_workers": 12}, "workerGroups": groups})["RayCluster", NAME][
+        "spec"
+    ]
+    assert spec["enableInTreeAutoscaling"] and "enableInTreeAutoscaling" not in fixed
+    assert [(each["minReplicas"], each["maxReplicas"]) for each in spec["workerGroupSpecs"]] == [
+        (2, 5),
+        (1, 12),
+    ]
+    head = spec["headGroupSpec"]["template"]["spec"]
+    assert head["automountServiceAccountToken"] and "--no-monitor" in head["containers"][0]["command"][-1]
+    assert not fixed["headGroupSpec"]["template"]["spec"]["automountServiceAccountToken"]
+    assert "RAY_AUTH_TOKEN" in [each["name"] for each in spec["autoscalerOptions"]["env"]]

@@ -24,14 +24,20 @@ ROOT = Path(__file__).parents[2]
 KEY = (("authorization", f"Bearer {KEYS[0]}"),)
 
 
-def test_the_key_guards_every_route_but_two(server):
+def test_the_key_guards_every_route_but_three(server):
     paths, stranger = server.call("/openapi.json")[1]["paths"], Api(server.port, "first-ke")
     answers = {}
     for path, methods in {**paths, "/nothing": {"get"}, "/health/": {"get"}}.items():
-        with stranger.open(path.replace("{name}", "x"), {} if "post" in methods else None) as response:
+        with stranger.open(
+            path.replace("{", "").replace("}", ""), {} if "post" in methods else None
+        ) as response:
             answers[path] = response.status
-    assert {path for path, status in answers.items() if status != 401} == {"/health", "/metrics"}
-    assert len(answers) == 18 and server.call("/v1/models", Authorization=f"bearer {KEYS[1]}")[0] == 200
+    assert {path for path, status in answers.items() if status != 401} == {
+        "/health",
+        "/metrics",
+        "/dashboard",
+    }
+    assert len(answers) == 23 and server.call("/v1/models", Authorization=f"bearer {KEYS[1]}")[0] == 200
 
 
 def test_a_request_has_one_line_in_the_log_and_none_of_its_text(server):

@@ -125,7 +125,7 @@ class Simulation:
             True,
             deployment.prefix_aware,
         )
-        self._balancer = Balancer(self._router) if layout.adaptive else None
+        self.balancer = Balancer(self._router)
         self._refusing, self._connect_s = deployment.early_refusal, 0.0
         for seat in layout.seats:
             self._add_worker(seat, layout, deployment.knobs)
@@ -182,8 +182,8 @@ class Simulation:
                 self._settle()
 
     def _tick(self) -> None:
-        if self._balancer:
-            self._balancer.tick(self._now_s)
+        if self._router.placer.aims.adaptive:
+            self.balancer.tick(self._now_s)
         self._router.tick(self._now_s)
         self._settle()
         self._at(self._now_s + _TICK_S, self._tick)
