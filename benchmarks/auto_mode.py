@@ -9,7 +9,7 @@ token budget in hindsight. Goodput is interpolated between a rate that passes an
 import argparse
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import cache
 from pathlib import Path
 
@@ -20,7 +20,8 @@ from twinpool.load.report import ATTAINMENT, Summary, Targets
 from twinpool.load.traces import TraceFormat, read_trace
 from twinpool.load.workload import Workload, one_after_another
 from twinpool.planning.hardware import from_data_sheet
-from twinpool.planning.planner import Question, busy_s
+from twinpool.planning.layouts import Work
+from twinpool.planning.question import Question
 from twinpool.planning.simulator import Deployment
 
 TARGETS = [(500, 15), (1500, 25), (5000, 60)]
@@ -30,10 +31,12 @@ LOWEST_SHARE = 0.08  # Of the rough capacity. What fails there has no goodput to
 
 class Case:
     def __init__(self, workload: Workload, gpus: int, ttft_ms: float, itl_ms: float) -> None:
-        profile = from_data_sheet(built_in_spec("llama-3.1-8b"), "h100", None, gpus)
-        self.question = Question(profile, workload, Targets(ttft_ms, itl_ms), Knobs(itl_slo_ms=itl_ms))
+        self.profile = profile = from_data_sheet(built_in_spec("llama-3.1-8b"), "h100", None, gpus)
+        self.question = Question(
+            {profile.parallel: profile}, workload, Targets(ttft_ms, itl_ms), Knobs(itl_slo_ms=itl_ms)
+        )
         self.gpus, self.run = gpus, cache(self._run)
-        self.prefill_s, self.decode_s = busy_s(self.question)
+        self.prefill_s, self.decode_s = astuple(Work.on(profile, self.question))
         self.capacity = gpus / (self.prefill_s + self.decode_s)
 
     def layout(self, mode: str, budget: int | None = None, prefill: int | None = None) -> Deployment:
@@ -93,8 +96,7 @@ def climb(height: Callable[[int], float], at: int, stride: int, end: int) -> int
 def row(name: str, workload: Workload, gpus: int, ttft_ms: int, itl_ms: int) -> str:
     case = Case(workload, gpus, ttft_ms, itl_ms)
     lone_s = [
-        case.question.profile.belief.shape_s([(0, each.input_tokens - shared)])
-        for each, shared in hits(workload)
+        case.profile.belief.shape_s([(0, each.input_tokens - shared)]) for each, shared in hits(workload)
     ]
     start = f"| {name} | {gpus} | {ttft_ms:,}/{itl_ms} |"
     if (hopeless := sum(1000 * each > ttft_ms for each in lone_s) / len(lone_s)) > 1 - ATTAINMENT:
@@ -131,8 +133,8 @@ def prefix_row(workload: Workload, gpus: int) -> str:
     without = case.goodput(blind, 0.9 * with_it)
     shares = [case.run(each, without).cached_share for each in (aware, blind)]
     return (
-        f"{gpus} GPUs: {shares[0]:.1%} of prompt tokens cached against {shares[1]:.1%} at {without:.4g} a second; "
-        f"goodput {with_it:.4g} against {without:.4g}"
+        f"{gpus} GPUs: {shares[0]:.1%} of prompt tokens cached against {shares[1]:.1%} "
+        f"at {without:.4g} a second; goodput {with_it:.4g} against {without:.4g}"
     )
 
 
@@ -160,7 +162,8 @@ def main() -> None:
     ]
     jobs += [(prefix_row, mooncake, gpus) for gpus in sizes]
     print(
-        "| Trace | GPUs | Targets, ms | Auto | Colocated (budget) | Pools (split, budget) | Auto / best | Auto / pools |"
+        "| Trace | GPUs | Targets, ms | Auto | Colocated (budget) | Pools (split, budget) "
+        "| Auto / best | Auto / pools |"
     )
     for work, *arguments in jobs[part - 1 :: parts]:
         print(work(*arguments), flush=True)

@@ -22,8 +22,8 @@ from engine.graphs import CudaCapture, DecodeGraphs
 from engine.kv_cache import KVCache, block_bytes
 from engine.loading import choose_kernels
 from engine.models.config import built_in_spec
+from engine.models.decoder import Decoder
 from engine.models.dummy import RandomWeights
-from engine.models.llama import Llama
 from engine.profiling import synthetic_plan
 from engine.runner import Runner
 from engine.scheduling.blocks import BLOCK_SIZE, blocks_for
@@ -90,7 +90,7 @@ def benchmark(tiny: bool) -> None:
     memory_rate = ceilings.memory_bytes_per_s(device, size=1 << (20 if tiny else 31))
     matrix_rate = ceilings.flop_per_s(device, dtype, side=64 if tiny else 8192)
     kernels = choose_kernels(spec, device, dtype, 1, sys.exit)
-    model = Llama(spec, RandomWeights(dtype, device), kernels)
+    model = Decoder(spec, RandomWeights(dtype, device), kernels)
     cache = KVCache(spec, batch * blocks_for(context), dtype, device)
     cache.storage.normal_()
     graphs = (

@@ -24,12 +24,12 @@ PROMPT_TOKENS, ROUNDS = 2048, 3
 def host_worker(config: WorkerConfig, commands: Any, events: Any) -> None:
     import threading
 
-    from cluster.worker_setup import build_worker
+    from cluster.worker_setup import build_worker, prepare_rank
 
     def send(sent: list[Event]) -> None:
         events.put((config.role, time.monotonic(), sent))
 
-    worker, ready = build_worker(config, send)
+    worker, ready = build_worker(prepare_rank(config, send, commands.get), send)
     threading.Thread(
         target=lambda: [worker.handle([each]) for each in iter(commands.get, None)], daemon=True
     ).start()

@@ -16,15 +16,16 @@ from cluster.description import describe
 from cluster.gateway import Gateway
 from cluster.launchers import Launcher
 from cluster.layout import Layout, Node, NoNodeError, Seat, Wishes, plan_layout
-from cluster.messages import Event, Notice, StepTimed
+from cluster.messages import Event, Gather, Notice, StepTimed
 from cluster.placement import Aims
 from cluster.router import Deliver, Fail, Router, Send
 from cluster.sizing import Sizer
 from cluster.stream import Stream, UnservedError, Waker, Why
 from cluster.supervisor import REMIND_EVERY_S, End, Launch, Post, Supervisor
 from cluster.worker_config import Knobs, ModelSource, WorkerConfig
-from engine.errors import SetupError, first_line
+from engine.errors import SetupError, ShortOfMemoryError, first_line
 from engine.scheduling.request import Request, Token
+from kvtransfer.lanes import most_lanes
 
 log = logging.getLogger("twinpool")
 
@@ -98,7 +99,8 @@ class Cluster:
             (up := self.supervisor.first_round_is_over and self.router.members) and self.router.links.all_up
         ):
             if reason := self.broken.result() if self.broken.done() else self.supervisor.hopeless:
-                raise SetupError(reason)
+                short = any(post.short_of_memory for post in self.supervisor.posts.values())
+                raise (ShortOfMemoryError if short else SetupError)(reason)
             if not up:
                 deadline = time.monotonic() + _LINKS_TIMEOUT_S
             elif time.monotonic() > deadline:
@@ -187,21 +189,23 @@ class Cluster:
                     log.warning("waiting for a node to join the Ray cluster: %s", error)
             await asyncio.sleep(_POLL_S)
 
-    def _on_events(self, worker_id: str, events: list[Event]) -> None:
+    def _on_events(self, worker_id: str, events: list[Event], rank: int) -> None:
         now = time.monotonic()
         for event in events:
             if not isinstance(event, Token):
-                self._take_note(worker_id, event, now)
+                self._take_note(worker_id, rank, event, now)
             self.router.handle(worker_id, event, now)
         self._carry_out()
 
-    def _take_note(self, worker_id: str, event: Event, now_s: float) -> None:
+    def _take_note(self, worker_id: str, rank: int, event: Event, now_s: float) -> None:
         if isinstance(event, Notice):
             _log(event, f"{worker_id}: ")
+        elif isinstance(event, Gather):
+            self._gateway.send(worker_id, event)
         elif isinstance(event, StepTimed) and self.timed_steps is not None:
             self.timed_steps.append(event)
         else:
-            self.supervisor.handle(worker_id, event, now_s)
+            self.supervisor.handle(worker_id, event, now_s, rank)
 
     def _on_closed(self, worker_id: str) -> None:
         self.supervisor.closed(worker_id, time.monotonic())
@@ -225,7 +229,7 @@ class Cluster:
                     if self._sizer and self._asked_for != self.supervisor.size:
                         await self._ask_for_nodes()
                 for worker_id, post in list(self.supervisor.posts.items()):
-                    if post.state == "starting" and not post.pid:
+                    if post.state == "starting" and len(post.pids) < post.seat.parallel.ranks:
                         await self._expect_no_reason(post, self._launcher.exit_reason, worker_id)
             except Exception as error:  # Streams do not need Ray, so they go on while any worker does.
                 if not self.router.members:
@@ -243,17 +247,19 @@ class Cluster:
 
     async def _ask_for_nodes(self) -> None:
         layout, workers = self.supervisor.layout, self.supervisor.size
-        cores = min((node.cores for node in layout.nodes), default=1)  # A CPU worker takes a whole node.
-        await self._in_launcher(
-            self._launcher.ask_for, workers, {"GPU": 1} if layout.device == "cuda" else {"CPU": cores}
-        )
+        parallel, cores = layout.seats[0].parallel, min((node.cores for node in layout.nodes), default=1)
+        stage = {"GPU": parallel.tensor} if layout.device == "cuda" else {"CPU": cores}  # A whole node.
+        await self._in_launcher(self._launcher.ask_for, [stage] * parallel.pipeline * workers)
         self._asked_for = workers
 
     def _carry_out(self) -> None:
         for order in self.supervisor.drain() + self.balancer.drain():
             match order:
-                case Launch(seat, node):
-                    self._spawn(self._launch(self._config(seat, node), node))
+                case Launch(seat):
+                    ranks = [
+                        (self._config(seat, rank, node), node) for rank, node in enumerate(seat.rank_nodes)
+                    ]
+                    self._spawn(self._launch(seat.worker_id, ranks))
                 case End(worker_id):
                     self._gateway.fence(worker_id)
                     self._launcher_thread.submit(self._launcher.end, worker_id)
@@ -272,15 +278,15 @@ class Cluster:
                     case Notice():
                         _log(effect)
 
-    async def _launch(self, config: WorkerConfig, node: Node) -> None:
+    async def _launch(self, worker_id: str, ranks: list[tuple[WorkerConfig, Node]]) -> None:
         def launch() -> str | None:
             try:
-                self._launcher.launch(config, node)
+                self._launcher.launch(ranks)
             except Exception as error:  # Out of memory or of files, say, which may pass.
                 return first_line(error)
             return None
 
-        if post := self.supervisor.posts.get(config.id):
+        if post := self.supervisor.posts.get(worker_id):
             await self._expect_no_reason(post, launch)
 
     async def _expect_no_reason(self, post: Post, ask: Callable[..., str | None], *arguments: str) -> None:
@@ -291,8 +297,10 @@ class Cluster:
             self.supervisor.lost([worker_id], f"{worker_id} ended at once: {reason}", time.monotonic())
             self._carry_out()
 
-    def _config(self, seat: Seat, node: Node) -> WorkerConfig:
+    def _config(self, seat: Seat, rank: int, node: Node) -> WorkerConfig:
         layout = self.supervisor.layout
+        sending = seat.role == "prefill"
+        peer = layout.wishes.parallel("decode" if sending else "prefill")
         return WorkerConfig(
             id=seat.worker_id,
             role=layout.built_as(seat),
@@ -300,15 +308,18 @@ class Cluster:
             knobs=self._knobs,
             device=layout.device,
             cores=node.cores // layout.nodes[node],
-            workers_on_node=layout.nodes[node],
-            workers_on_gpu=layout.workers_on_gpu(node),
+            ranks_on_node=layout.nodes[node],
+            ranks_on_gpu=layout.ranks_on_gpu(node),
             links=layout.links_of(seat),
             patience_s=self._late_by_s,
             host=self._address(node),
             router_address=self._gateway.address,
-            router_token=self._gateway.invite(seat.worker_id),
+            router_token=self._gateway.invite(seat.worker_id, rank, leads=rank == seat.parallel.leader),
             link_secret=self._link_secret,
             times_steps=self.timed_steps is not None,
+            parallel=seat.parallel,
+            rank=rank,
+            lanes_per_link=most_lanes(self._model.spec, seat.parallel, peer, sending),
         )
 
     def _address(self, node: Node) -> str:

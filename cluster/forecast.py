@@ -83,7 +83,8 @@ def decoding(member: Member, streams: float, context_tokens: float) -> tuple[flo
     abilities = member.ready.abilities
     if abilities.sliding_window:
         context_tokens = min(context_tokens, streams * abilities.sliding_window)
-    step_s, drift = abilities.cost.decodes_s(streams, context_tokens), member.pace.decode_drift
+    step_s = abilities.cost.decodes_s(streams / abilities.stages, context_tokens / abilities.stages)
+    drift = member.pace.decode_drift
     fixed_s = abilities.cost.step_s
     # Where the target is out of reach, the worker still takes a few streams.
     in_time = min((step_s - fixed_s) / max(abilities.aim_s / drift - fixed_s, 1e-9), streams / MIN_SEQS)
@@ -101,12 +102,17 @@ def streams_on(member: Member, lives: float = 0.0, share: float = 0.0) -> tuple[
 def reading_s(member: Member, work_s: float, position: float, streams: float, context: float) -> float:
     abilities, drift = member.ready.abilities, member.pace.chunk_drift
     cost, tokens = abilities.cost, float(abilities.chunk_tokens)
-    streams_s, free = cost.decodes_s(streams, context), max(0.0, cost.free_tokens - streams)
+    stages = abilities.stages
+    streams_s, free = (
+        cost.decodes_s(streams / stages, context / stages),
+        max(0.0, cost.free_tokens - streams / stages),
+    )
     if streams > 0.5 and abilities.chunking:
         in_time = cost.tokens_within(position, abilities.aim_s / drift - streams_s, free)
         tokens = min(tokens, max(in_time, MIN_CHUNK_TOKENS))
     # Each chunk reads the KV before it once more, which does none of the work.
     steps, rest = divmod(work_s / max(cost.chunk_s(position, tokens) - cost.chunk_s(position, 0), 1e-9), 1)
+    steps /= stages  # They overlap, but for the last.
     chunks_s = steps * cost.chunk_s(position, tokens, free) + cost.chunk_s(position, rest * tokens, free)
     running = 0.5 if streams > 0.5 else 0.0  # What is left of the step under way.
     return drift * (chunks_s + (running + steps + 1) * streams_s)

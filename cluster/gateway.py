@@ -10,12 +10,13 @@ from typing import Any
 import grpc
 
 from cluster import wire
-from cluster.messages import Command, Commands, Event
+from cluster.messages import Command, Commands, Event, Gather
 
 
 @dataclass
 class _Incarnation:
     worker_id: str
+    rank: int
     outbox: asyncio.Queue[Command] = field(default_factory=asyncio.Queue)
     fenced: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -24,11 +25,11 @@ class Gateway:
     def __init__(
         self,
         host: str,
-        on_events: Callable[[str, list[Event]], None],
+        on_events: Callable[[str, list[Event], int], None],
         on_closed: Callable[[str], None],
     ) -> None:
         self._on_events, self._on_closed = on_events, on_closed
-        self._current: dict[str, _Incarnation] = {}
+        self._current: dict[str, list[_Incarnation]] = {}  # The leading rank first.
         self._invited: dict[bytes, _Incarnation] = {}  # By the hash of a token that is not used yet.
         join = grpc.stream_stream_rpc_method_handler(self._join, wire.EVENTS.decode, wire.COMMANDS.encode)
         service = grpc.method_handlers_generic_handler(wire.SERVICE, {wire.METHOD: join})
@@ -42,15 +43,16 @@ class Gateway:
     async def stop(self) -> None:
         await self._server.stop(grace=0.5)  # For the streams that have just been fenced.
 
-    def invite(self, worker_id: str) -> str:
-        """A token that lets one process join as this worker, once."""
-        token = secrets.token_hex(16)
-        self._current[worker_id] = self._invited[_hash(token)] = _Incarnation(worker_id)
+    def invite(self, worker_id: str, rank: int = 0, leads: bool = True) -> str:
+        """A token that lets one process join as this rank of this worker, once."""
+        token, ranks = secrets.token_hex(16), self._current.setdefault(worker_id, [])
+        self._invited[_hash(token)] = incarnation = _Incarnation(worker_id, rank)
+        ranks.insert(0 if leads else len(ranks), incarnation)
         return token
 
     def fence(self, worker_id: str) -> None:
-        """From now on nothing is heard of the worker's present process, not even that it has gone."""
-        if incarnation := self._current.pop(worker_id, None):
+        """From now on nothing is heard of the worker's present processes, not even that they have gone."""
+        for incarnation in self._current.pop(worker_id, ()):
             incarnation.fenced.set()
             self._invited = {key: each for key, each in self._invited.items() if each is not incarnation}
 
@@ -59,8 +61,9 @@ class Gateway:
             self.fence(worker_id)
 
     def send(self, worker_id: str, command: Command) -> None:
-        if incarnation := self._current.get(worker_id):
-            incarnation.outbox.put_nowait(command)
+        if ranks := self._current.get(worker_id):
+            for incarnation in ranks[1:] if isinstance(command, Gather) else ranks[:1]:
+                incarnation.outbox.put_nowait(command)
 
     async def _join(self, requests: Any, context: Any) -> None:
         headers = dict(context.invocation_metadata())
@@ -84,7 +87,7 @@ class Gateway:
 
     async def _read(self, incarnation: _Incarnation, context: Any) -> None:
         while (events := await context.read()) is not grpc.aio.EOF and not incarnation.fenced.is_set():
-            self._on_events(incarnation.worker_id, events.spelt_out())
+            self._on_events(incarnation.worker_id, events.spelt_out(), incarnation.rank)
 
 
 async def _write(incarnation: _Incarnation, context: Any) -> None:

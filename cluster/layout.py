@@ -7,6 +7,7 @@ from typing import Literal
 
 from cluster.messages import Role
 from engine.errors import SetupError
+from engine.parallel import Parallel
 
 Mode = Literal["colocated", "disaggregated"]
 
@@ -39,6 +40,25 @@ class Wishes:
     decode_workers: int | None = None
     min_workers: int | None = None
     max_workers: int | None = None
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    prefill_tensor_parallel_size: int | None = None
+    prefill_pipeline_parallel_size: int | None = None
+    decode_tensor_parallel_size: int | None = None
+    decode_pipeline_parallel_size: int | None = None
+
+    def parallel(self, role: Role) -> Parallel:
+        """Workers are colocated only where the pools have one shape."""
+        tensor, pipeline = (
+            (self.prefill_tensor_parallel_size, self.prefill_pipeline_parallel_size)
+            if role == "prefill"
+            else (self.decode_tensor_parallel_size, self.decode_pipeline_parallel_size)
+        )
+        return Parallel(tensor or self.tensor_parallel_size, pipeline or self.pipeline_parallel_size)
+
+    @property
+    def shapes_differ(self) -> bool:
+        return self.parallel("prefill") != self.parallel("decode")
 
     @property
     def count(self) -> int | None:
@@ -54,7 +74,17 @@ class Wishes:
 class Seat:
     worker_id: str
     role: Role
-    node: Node | None  # None while it waits for one.
+    parallel: Parallel
+    stage_nodes: tuple[Node, ...] = ()  # Empty while it waits for them.
+
+    @property
+    def node(self) -> Node | None:
+        """The leading rank's."""
+        return self.stage_nodes[-1] if self.stage_nodes else None
+
+    @property
+    def rank_nodes(self) -> list[Node]:
+        return [node for node in self.stage_nodes for _ in range(self.parallel.tensor)]
 
 
 @dataclass(frozen=True)
@@ -63,7 +93,8 @@ class Layout:
     reason: str
     device: Literal["cpu", "cuda"]
     seats: tuple[Seat, ...]
-    fills: bool = False  # There is a seat for each GPU, or else for each node, whichever nodes there are.
+    wishes: Wishes = Wishes()
+    fills: bool = False  # There are seats for all GPUs, or else for all nodes, whichever nodes there are.
     labelled: bool = False  # Only labelled nodes are used.
     seats_per_place: int = 1  # How many workers may share a GPU, or a node that has none.
     why_fixed: str = ""  # Without a reason, roles may change, and any worker may do either phase.
@@ -75,9 +106,10 @@ class Layout:
 
     @property
     def nodes(self) -> Counter[Node]:
-        return Counter(seat.node for seat in self.seats if seat.node)
+        """With how many ranks each has."""
+        return Counter(node for seat in self.seats for node in seat.rank_nodes)
 
-    def workers_on_gpu(self, node: Node) -> int:
+    def ranks_on_gpu(self, node: Node) -> int:
         return -(-self.nodes[node] // node.gpus) if self.device == "cuda" else 1
 
     def built_as(self, seat: Seat) -> Role:
@@ -101,9 +133,8 @@ class Layout:
         if self.fills:
             roles = _POOLS if self.mode == "disaggregated" else ("colocated",)
             waiting.update(role for role in roles if all(seat.role != role for seat in self.seats))
-        place = "a free GPU" if self.device == "cuda" else "a free node with a CPU"
         return [
-            f"{place} for {missing} {role} worker(s)"
+            f"{self._need(role)} for {missing} {role} worker(s)"
             + (
                 f", labelled {ROLE_LABEL}={role}"
                 if self.labelled and role in _POOLS and not self.spare_seats
@@ -113,24 +144,69 @@ class Layout:
         ]
 
     def on(self, nodes: list[Node]) -> "Layout":
-        """The layout once `nodes` are the living ones. No worker moves off a node that is still there."""
+        """The layout once `nodes` are the living ones. No worker moves off nodes that are all still there."""
         alive = {node.id for node in nodes}
         seats = [
-            seat if seat.node and seat.node.id in alive else replace(seat, node=None) for seat in self.seats
+            seat if alive >= {node.id for node in seat.stage_nodes} else replace(seat, stage_nodes=())
+            for seat in self.seats
         ]
-        if self.fills:
-            seats = [seat for seat in seats if seat.node]
-        taken = Counter(seat.node.id for seat in seats if seat.node)
-        for node in _usable(nodes, self.device == "cuda", self.labelled):
-            places = node.gpus if self.device == "cuda" else 1
-            # Workers divide a node when they start, so nobody squeezes in beside them later.
-            free = places - taken[node.id] if taken[node.id] or self.fills else places * self.seats_per_place
-            for _ in range(free):
-                if self.fills:
-                    seats.append(_new_seat(self._role_for(node, seats), node, seats))
-                elif seat := next((each for each in seats if not each.node and self._fits(each, node)), None):
-                    seats[seats.index(seat)] = replace(seat, node=node)
+        taken = Counter(
+            node.id for seat in seats for node in seat.stage_nodes for _ in range(self._width(seat))
+        )
+        # Workers divide a node when they start, so nobody squeezes in beside them later.
+        free = {
+            node: self._places(node) * (1 if taken[node.id] or self.fills else self.seats_per_place)
+            - taken[node.id]
+            for node in _usable(nodes, self.device == "cuda", self.labelled)
+        }
+        if not self.fills:
+            return replace(
+                self, seats=tuple(seat if seat.node else self._housed(seat, free) for seat in seats)
+            )
+        seats = [seat for seat in seats if seat.node]
+        for node in free:
+            while free[node] > 0:
+                seat = self._housed(_new_seat(self._role_for(node, seats), self.wishes, seats), free, node)
+                if not seat.node:
+                    break
+                seats.append(seat)
         return replace(self, seats=tuple(seats))
+
+    def crowded_onto(self, nodes: list[Node]) -> "Layout":
+        """Houses every seat, if need be several to a place."""
+        free, seats, rounds = {node: self._places(node) for node in nodes}, list[Seat](), 1
+        for seat in self.seats:
+            while not (housed := self._housed(seat, free)).node:
+                free, rounds = {node: left + self._places(node) for node, left in free.items()}, rounds + 1
+            seats.append(housed)
+        return replace(self, seats=tuple(seats), seats_per_place=rounds)
+
+    def _housed(self, seat: Seat, free: dict[Node, int], first: Node | None = None) -> Seat:
+        """Takes places for all of its stages, or for none.
+
+        GPU workers fill a node before the next, where links are fastest. CPU workers spread.
+        """
+        width = self._width(seat)
+        fitting = [node for node in sorted(free, key=lambda node: node != first) if self._fits(seat, node)]
+        stage_nodes = [node for node in fitting for _ in range(free[node] // width)][: seat.parallel.pipeline]
+        if len(stage_nodes) < seat.parallel.pipeline:
+            return seat
+        for node in stage_nodes:
+            free[node] -= width
+        return replace(seat, stage_nodes=tuple(stage_nodes))
+
+    def _places(self, node: Node) -> int:
+        return node.gpus if self.device == "cuda" else 1
+
+    def _width(self, seat: Seat) -> int:
+        """The places that one stage takes, all on one node."""
+        return seat.parallel.tensor if self.device == "cuda" else 1
+
+    def _need(self, role: Role) -> str:
+        parallel = self.wishes.parallel(role)
+        gpus = "a free GPU" if parallel.tensor == 1 else f"{parallel.tensor} free GPUs on one node"
+        stages = f", for each of {parallel.pipeline} stages," * (parallel.pipeline > 1)
+        return (gpus if self.device == "cuda" else "a free node with a CPU") + stages
 
     def _fits(self, seat: Seat, node: Node) -> bool:
         return not self.labelled or bool(self.spare_seats) or seat.role in ("colocated", node.label)
@@ -144,40 +220,55 @@ class Layout:
 
 
 def plan_layout(wishes: Wishes, nodes: list[Node], fill: bool) -> Layout:
-    """With `fill`, an unstated count is a worker for each GPU, or else for each node."""
+    """With `fill`, an unstated count is as many workers as the GPUs hold, or else the nodes."""
     labelled = any(node.label in _POOLS for node in nodes)
     has_gpus = bool(_usable(nodes, on_gpus=True, labelled=labelled))
     on_gpus = wishes.device == "cuda" or (wishes.device == "auto" and has_gpus)
     if not (usable := _usable(nodes, on_gpus, labelled)):
         raise NoNodeError(f"no node has a {'GPU' if on_gpus else 'CPU'} for a worker")
-    # GPU workers fill a node before the next, where links are fastest. CPU workers share a node's
-    # cores, so they spread.
-    places = [node for node in usable for _ in range(node.gpus if on_gpus else 1)]
-    least = 2 if wishes.mode == "disaggregated" else 1
-    workers = wishes.count or max(len(places) if fill else 1, least)
-    most = wishes.max_workers or workers
-    hosts = [places[index % len(places)] for index in range(most)]
-    mode, reason = _choose_mode(wishes, len(set(hosts[:workers])), labelled)
-    roles = _roles(wishes, mode, workers)
+    places = sum(node.gpus if on_gpus else 1 for node in usable)
+    least = 2 if wishes.mode == "disaggregated" or wishes.shapes_differ else 1
+    workers = wishes.count or max(_most_workers(wishes, usable, on_gpus) if fill else 1, least)
+    spare = (wishes.max_workers or workers) - workers
+
+    def layout(mode: Mode, reason: str, spare_seats: int) -> Layout:
+        roles, seats = _roles(wishes, mode, workers), list[Seat]()
+        for role in roles + roles[-1:] * spare_seats:
+            seats.append(_new_seat(role, wishes, seats))
+        fixed = "" if wishes.mode == "auto" and not wishes.shapes_differ else reason
+        device: Literal["cpu", "cuda"] = "cuda" if on_gpus else "cpu"
+        return Layout(
+            mode,
+            reason,
+            device,
+            tuple(seats),
+            wishes,
+            fill and not wishes.count,
+            labelled,
+            1,
+            fixed,
+            spare_seats,
+        )
+
+    spanned = len(layout("colocated", "", 0).crowded_onto(usable).nodes) if workers > 1 else 1
+    planned = layout(*_choose_mode(wishes, spanned, labelled), spare)
     # On a cluster that can grow, a worker with no place of its own waits for a new node.
-    waits = labelled or (fill and most > workers)
-    seats: list[Seat] = []
-    for role, node in zip(roles + roles[-1:] * (most - workers), hosts, strict=True):
-        seats.append(_new_seat(role, None if waits else node, seats))
-    if on_gpus and most > len(places) and not waits:
-        reason += f". {most} workers share {len(places)} GPU(s), which works but is slower than one on each"
-    layout = Layout(
-        mode,
-        reason,
-        "cuda" if on_gpus else "cpu",
-        tuple(seats),
-        fills=fill and not wishes.count,
-        labelled=labelled,
-        seats_per_place=1 if waits else -(-most // len(places)),
-        why_fixed="" if wishes.mode == "auto" else f"--mode {wishes.mode} was given",
-        spare_seats=most - workers,
-    )
-    return layout.on(nodes) if waits else layout
+    if labelled or (fill and spare):
+        return planned.on(nodes)
+    planned = planned.crowded_onto(usable)
+    if on_gpus and planned.seats_per_place > 1:
+        ranks = planned.nodes.total()
+        sharing = f"{ranks} {'workers' if ranks == len(planned.seats) else 'ranks'} share {places} GPU(s)"
+        return replace(
+            planned, reason=f"{planned.reason}. {sharing}, which works but is slower than one on each"
+        )
+    return planned
+
+
+def _most_workers(wishes: Wishes, nodes: list[Node], on_gpus: bool) -> int:
+    """That share no place. Half of them are in each pool, and an odd one decodes."""
+    layout = Layout("disaggregated", "", "cuda" if on_gpus else "cpu", (), wishes, fills=True)
+    return len(layout.on(nodes).seats)
 
 
 def _usable(nodes: list[Node], on_gpus: bool, labelled: bool) -> list[Node]:
@@ -195,14 +286,20 @@ def _roles(wishes: Wishes, mode: Mode, workers: int) -> list[Role]:
     return ["prefill" if index < prefill else "decode" for index in range(workers)]
 
 
-def _new_seat(role: Role, node: Node | None, others: list[Seat]) -> Seat:
+def _new_seat(role: Role, wishes: Wishes, others: list[Seat]) -> Seat:
     taken = {seat.worker_id for seat in others}
-    return Seat(next(name for index in count() if (name := f"{role}-{index}") not in taken), role, node)
+    return Seat(
+        next(name for index in count() if (name := f"{role}-{index}") not in taken),
+        role,
+        wishes.parallel(role),
+    )
 
 
 def _choose_mode(wishes: Wishes, nodes: int, labelled: bool) -> tuple[Mode, str]:
     if wishes.mode != "auto":
         return wishes.mode, f"--mode {wishes.mode} was given"
+    if wishes.shapes_differ:
+        return "disaggregated", "the pools have different parallel sizes"
     if labelled and wishes.count != 1:
         return "disaggregated", f"the nodes are labelled for pools, with {ROLE_LABEL}"
     if nodes > 1:

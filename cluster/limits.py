@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 from cluster.messages import Role
 from cluster.worker_config import Knobs
 from cluster.worker_policy import WorkerLimits
-from engine.errors import SetupError
+from engine.errors import SetupError, ShortOfMemoryError
 from engine.memory import MemoryBudget
 from engine.models.spec import ModelSpec
 from engine.scheduling.blocks import BLOCK_SIZE, blocks_for
@@ -26,7 +26,10 @@ _Value = TypeVar("_Value")
 class Derivation:
     """Each stage needs a measurement that depends on the one before: step, then pool."""
 
-    def __init__(self, knobs: Knobs, spec: ModelSpec, role: Role, gpu_bytes: int | None) -> None:
+    def __init__(
+        self, knobs: Knobs, spec: ModelSpec, role: Role, gpu_bytes: int | None, stages: int = 1
+    ) -> None:
+        self._stages = stages
         self._knobs, self._spec, self._role, self._gpu_bytes = knobs, spec, role, gpu_bytes
         self._lines: dict[str, tuple[Any, str]] = {}
         self.max_model_len = self._set("max_model_len", spec.context_length, "the model's context")
@@ -44,7 +47,12 @@ class Derivation:
         given = [each for each in (knobs.max_batch_prefill_tokens, knobs.max_num_batched_tokens) if each]
         if given:
             return min(given)
-        if not self._gpu_bytes or self._gpu_bytes < 20 * _GIB or self._role == "colocated":
+        if (
+            not self._gpu_bytes
+            or self._gpu_bytes < 20 * _GIB
+            or self._role == "colocated"
+            or self._stages > 1
+        ):
             return 2048
         return 4096 if self._gpu_bytes < 60 * _GIB else 8192
 
@@ -81,13 +89,19 @@ class Derivation:
             self._set("itl_slo_ms", target, why),
             chunking,
             self._set("dynamic_chunking_smooth_factor", 0.75),
+            self._stages,
         )
 
     def largest_graph(self, possible: bool) -> int:
         """0 for no graphs."""
-        if self._set("enforce_eager", False) or not possible:
-            why = "--enforce-eager" if possible else "graphs need a GPU and the Triton kernels"
-            self._lines["cuda_graph_max_bs"] = (0, f"derived: {why}")
+        obstacles = {
+            "graphs need a GPU and the Triton kernels": not possible,
+            "--enforce-eager": self._set("enforce_eager", False),
+            "a pipeline has no graphs": self._stages > 1,
+            "a mixture of experts has no graphs": self._spec.experts,
+        }
+        if obstacle := next((why for why, applies in obstacles.items() if applies), None):
+            self._lines["cuda_graph_max_bs"] = (0, f"derived: {obstacle}")
             return 0
         most, why = (0, "a prefill worker") if self._role == "prefill" else (256, "--max-num-seqs, up to 256")
         return min(self.max_num_seqs, self._set("cuda_graph_max_bs", min(most, self.max_num_seqs), why))
@@ -158,7 +172,7 @@ class Derivation:
             ("max-input-tokens", self._knobs.max_input_tokens),
         ):
             if needed and needed >= pool_tokens:
-                raise SetupError(
+                raise ShortOfMemoryError(
                     f"--{name} {needed} does not fit in a KV pool of {pool_tokens} tokens; lower it, or "
                     "raise --max-batch-total-tokens or --gpu-memory-utilization"
                 )

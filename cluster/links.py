@@ -143,8 +143,8 @@ class Links:
         )
         self._open[link.id] = self._pairs[sender.id][receiver.id] = self._pairs[receiver.id][sender.id] = link
         host, port = receiver.ready.rendezvous_host, receiver.ready.rendezvous_port
-        for end in (receiver, sender):
-            self._send(end.id, Connect(link.id, end is sender, host, port))
+        for end, peer in ((receiver, sender), (sender, receiver)):
+            self._send(end.id, Connect(link.id, end is sender, host, port, peer.ready.parallel))
 
     def _forget(self, link: Link) -> None:
         if self._cut.pop(link, None) is None:

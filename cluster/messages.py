@@ -6,6 +6,7 @@ from functools import cache
 from itertools import groupby, repeat
 from typing import Literal
 
+from engine.parallel import WHOLE, Parallel
 from engine.scheduling.cost import CostModel, Shape
 from engine.scheduling.request import PromptScores, Request, Sample, Token
 from kvtransfer.protocol import (
@@ -47,7 +48,16 @@ class Vacate:
     ticket: int
 
 
-Command = Submit | Reserve | Cancel | Vacate | Grant | Announce | FirstToken | Connect | Disconnect
+@dataclass(frozen=True, slots=True)
+class Gather:
+    """Where a worker's leading rank waits for the others. The front end passes it on to them."""
+
+    host: str
+    store_port: int
+    orders_port: int
+
+
+Command = Gather | Submit | Reserve | Cancel | Vacate | Grant | Announce | FirstToken | Connect | Disconnect
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +100,7 @@ class Abilities:
     chunking: bool
     prefix_caching: bool
     sliding_window: int | None
+    stages: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,11 +114,13 @@ class Ready:
     max_links: int = 0  # As many as it has set memory aside for.
     itl_slo_ms: float = 0.0
     machine: Machine | None = None
+    parallel: Parallel = WHOLE
 
 
 @dataclass(frozen=True, slots=True)
 class StartFailed:
     reason: str
+    short_of_memory: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,9 +164,10 @@ class StepTimed:
     context_tokens: int  # Whose KV was read.
     pairs: float  # Of a token and one that it attended to.
     seconds: float
+    idle_s: float = 0.0  # Of a pipeline's last stage, while it waited for this step's input.
 
     @classmethod
-    def of(cls, shape: Shape, seconds: float) -> "StepTimed":
+    def of(cls, shape: Shape, seconds: float, idle_s: float = 0.0) -> "StepTimed":
         tokens, context = sum(size for _, size in shape), sum(start + size for start, size in shape)
         return cls(
             len(shape),
@@ -161,6 +175,7 @@ class StepTimed:
             context,
             sum(size * (start + (size + 1) / 2) for start, size in shape),
             seconds,
+            idle_s,
         )
 
 
@@ -173,9 +188,9 @@ class Notice:
 
 
 Event = (
-    Hello | Pulse | Leaving | Ready | StartFailed | Status | Notice | Started | PromptScores | Token
-    | Progress | Pace | StepTimed | Vacate | Grant | Announce | FirstToken | Received | HandoffFailed
-    | LinkUp | LinkDown
+    Hello | Gather | Pulse | Leaving | Ready | StartFailed | Status | Notice | Started | PromptScores
+    | Token | Progress | Pace | StepTimed | Vacate | Grant | Announce | FirstToken | Received
+    | HandoffFailed | LinkUp | LinkDown
 )  # fmt: skip
 
 

@@ -4,15 +4,15 @@
                           ^          |         |
                           +------- dead <------+
 
-A worker is ended when its stream closes, when its pulse stops, or when it has drained. It is then
+A worker is ended when any rank's stream closes or pulse stops, or when it has drained. It is then
 fenced, so nothing that it might still say is heard, and a new one takes its seat, unless the
 cluster has shrunk and the seat is off.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from cluster.layout import Layout, Node, Seat
+from cluster.layout import Layout, Seat
 from cluster.messages import Event, Hello, Leaving, Notice, Pulse, Ready, Role, StartFailed
 from cluster.records import Member
 from cluster.router import Router
@@ -28,7 +28,6 @@ _LONGEST_TICK_S = 1.0  # After a longer one, it was the front end that stood sti
 @dataclass(frozen=True)
 class Launch:
     seat: Seat
-    node: Node
 
 
 @dataclass(frozen=True)
@@ -42,14 +41,19 @@ class Post:
 
     seat: Seat
     state: Literal["off", "waiting", "starting", "ready", "draining", "dead"] = "waiting"
-    pid: int | None = None
+    pids: dict[int, int] = field(default_factory=dict)  # By rank.
     launches: int = 0
     failed_starts: int = 0  # In a row.
     refused: bool = False  # It said why it cannot start, so that was no accident.
     error: str | None = None  # Why the last worker here ended.
-    silent_s: float = 0.0
+    short_of_memory: bool = False  # That is the likely reason why it did not start.
+    silent_s: dict[int, float] = field(default_factory=dict)  # By rank.
     due_s: float = 0.0  # When dead, the next launch. When draining, the end of its grace.
     member: Member | None = None  # The last that was ready here.
+
+    @property
+    def pid(self) -> int | None:
+        return self.pids.get(self.seat.parallel.leader)
 
     @property
     def role(self) -> Role:
@@ -101,17 +105,17 @@ class Supervisor:
         failed = all(post.refused or post.failed_starts >= FIRST_START_ATTEMPTS for post in placed)
         return placed[0].error if placed and failed and not self._roles_shown else None
 
-    def handle(self, worker_id: str, event: Event, now_s: float) -> None:
+    def handle(self, worker_id: str, event: Event, now_s: float, rank: int = 0) -> None:
         post = self.posts[worker_id]
         match event:
             case Hello(pid):
-                post.pid = pid
+                post.pids[rank] = pid
             case Pulse():
-                post.silent_s = 0.0
+                post.silent_s[rank] = 0.0
             case Ready():
                 self._welcome(post, event)
-            case StartFailed(reason):
-                post.refused = True
+            case StartFailed(reason, short_of_memory):
+                post.refused, post.short_of_memory = True, short_of_memory
                 self.lost([worker_id], reason, now_s)
             case Leaving() if post.state == "ready":
                 self._say(f"{worker_id} was told to stop; its requests move to the other workers")
@@ -120,7 +124,7 @@ class Supervisor:
                 self.lost([worker_id], f"{worker_id} was told to stop while starting", now_s)
 
     def closed(self, worker_id: str, now_s: float) -> None:
-        starting = self.posts[worker_id].state == "starting"
+        starting = self.posts[worker_id].short_of_memory = self.posts[worker_id].state == "starting"
         self.lost([worker_id], f"{worker_id} died{' while starting; is memory short?' * starting}", now_s)
 
     def lost(self, worker_ids: list[str], reason: str, now_s: float) -> None:
@@ -133,7 +137,7 @@ class Supervisor:
                     self._say(
                         f"{post.seat.worker_id} did not start, and is tried again in {wait_s:g} s: {reason}"
                     )
-            post.state, post.pid = "dead", None
+            post.state, post.pids = "dead", {}
             self._effects.append(End(post.seat.worker_id))
         if any(worker_id in self._router.members for worker_id in worker_ids):
             self._say(f"{reason}; its requests go on elsewhere")
@@ -155,9 +159,9 @@ class Supervisor:
         elapsed_s = 0.0 if self._ticked_s is None else min(now_s - self._ticked_s, _LONGEST_TICK_S)
         self._ticked_s, silent = now_s, []
         for worker_id, post in self.posts.items():
-            post.silent_s += elapsed_s
+            post.silent_s = {rank: seconds + elapsed_s for rank, seconds in post.silent_s.items()}
             patience_s = self._worker_timeout_s * (STARTING_PATIENCE if post.state == "starting" else 1)
-            if post.pid and post.silent_s > patience_s:
+            if any(post.silent_s[rank] > patience_s for rank in post.pids):
                 silent.append(worker_id)
         if silent:
             self.lost(silent, f"{', '.join(silent)} made no progress: it is frozen or cut off", now_s)
@@ -169,10 +173,10 @@ class Supervisor:
         self._keep_size(now_s)
         for post in self.posts.values():
             if replacing and post.seat.node and post.state in ("waiting", "dead") and now_s >= post.due_s:
-                post.state, post.silent_s = "starting", 0.0
+                post.state, post.silent_s = "starting", dict.fromkeys(range(post.seat.parallel.ranks), 0.0)
                 self._router.totals.restarts[post.role] += post.launches > 0
                 post.launches += 1
-                self._effects.append(Launch(post.seat, post.seat.node))
+                self._effects.append(Launch(post.seat))
         self._remind(now_s)
 
     def _keep_size(self, now_s: float) -> None:
@@ -198,7 +202,8 @@ class Supervisor:
 
     def _welcome(self, post: Post, ready: Ready) -> None:
         seat = post.seat
-        post.state, post.failed_starts, post.refused, post.silent_s = "ready", 0, False, 0.0
+        post.state, post.failed_starts, post.refused = "ready", 0, False
+        post.silent_s = dict.fromkeys(post.silent_s, 0.0)
         limits = "" if seat.role in self._roles_shown else f"\n{ready.summary}"  # Once for each role.
         self._roles_shown.add(seat.role)
         self._say(f"{seat.worker_id} is ready, pid {post.pid}{limits}", warning=False)
@@ -212,7 +217,11 @@ class Supervisor:
         needs = self.layout.lacking(self.size) + [
             f"a process for {worker_id} on {post.seat.node.address}, whose CPUs or GPUs may be in other use"
             for worker_id, post in self.posts.items()
-            if post.seat.node and post.state == "starting" and not post.pid and post.silent_s > REMIND_EVERY_S
+            if post.seat.node
+            and post.state == "starting"
+            and any(
+                rank not in post.pids and seconds > REMIND_EVERY_S for rank, seconds in post.silent_s.items()
+            )
         ]
         if needs:
             self._remind_s = now_s + REMIND_EVERY_S

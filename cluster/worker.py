@@ -6,13 +6,15 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from cluster.messages import Cancel, Command, Event, Reserve, StepTimed, Submit
+from cluster.crew import Crew
+from cluster.messages import Cancel, Command, Event, Gather, Reserve, StepTimed, Submit
 from cluster.worker_policy import WorkerPolicy
 from engine.device import LayerProgress
 from engine.runner import Runner, Step
 from engine.scheduling.cost import Shape
 from engine.scheduling.plan import Plan
-from kvtransfer.mover import LinkSettings, Mover
+from kvtransfer.carrier import LinkSettings
+from kvtransfer.mover import Mover
 from kvtransfer.protocol import Connect, Disconnect, LinkDown, LinkUp, Transfer, TransferEnded
 
 # A step is overdue after the slack, and this many times what it was predicted to take.
@@ -36,6 +38,7 @@ class Worker:
         overlap: bool,
         step_slack_s: float = 30.0,
         times_steps: bool = False,
+        crew: Crew | None = None,
     ) -> None:
         self._policy, self._runner, self._send = policy, runner, send
         self._changed = threading.Condition()
@@ -46,7 +49,11 @@ class Worker:
         # The shapes of the running steps, if their times are to be reported.
         self._shapes: deque[Shape] | None = deque() if times_steps else None
         self._busy_since_s = 0.0
-        self.mover = Mover(runner.cache, links, lambda report: self.handle([report]))
+        self._crew = crew or Crew()
+        self.mover = Mover(
+            runner.cache, links, lambda report: self.handle([report]), runner.model.share, self._crew.order
+        )
+        self._crew.listen(self.mover.hear)
 
     def is_advancing(self) -> bool:
         """False while a step is overdue. With the lock stuck it never returns, which says the same."""
@@ -67,6 +74,8 @@ class Worker:
                         self.mover.disconnect(link_id)
                     case LinkUp() | LinkDown():
                         self._send([message])
+                    case Gather():
+                        pass  # Only for the other ranks.
                     case Cancel(request_id):
                         self._runner.steerer.forget(request_id)
                         self._policy.handle(message, time.monotonic())
@@ -77,18 +86,22 @@ class Worker:
 
     def run(self) -> None:
         """Steps until `stop`. Call it on the thread that loaded the model."""
+        if (stages := self._runner.model.share.parallel.pipeline) > 1:
+            self._run_pipeline(stages)
         running: Step | None = None
         while not self._stopping:
             plan, progress = self._next_plan(wait=running is None)
             if not running:
                 self._step_started_s = time.monotonic()
             launched = failure = None
+            if plan:
+                self._crew.announce(plan)
             try:
                 launched = self._runner.launch(plan, running, progress) if plan else None
             except MemoryError as error:
                 failure = str(error)  # The error itself would keep the step's tensors alive.
             if launched and self._shapes is not None:
-                self._shapes.append([(chunk.position, len(chunk.token_ids)) for chunk in plan])
+                self._shapes.append(_shape(plan))
             if running:
                 self._commit(running)
             running = launched
@@ -97,7 +110,8 @@ class Worker:
                 running = None
             if failure is not None:
                 with self._changed:
-                    if not self._policy.out_of_memory():
+                    # The other ranks are in the middle of the step, and cannot be called back.
+                    if self._crew or not self._policy.out_of_memory():
                         raise MemoryError(failure)
 
     def stop(self) -> None:
@@ -105,17 +119,37 @@ class Worker:
             self._stopping = True
             self._changed.notify()
 
-    def _commit(self, step: Step) -> None:
+    def _run_pipeline(self, stages: int) -> None:
+        """This is the last stage, so it runs each step once the later ones have been set going."""
+        flying: deque[tuple[Plan, LayerProgress | None, float]] = deque()
+        while not self._stopping:
+            plan, progress = self._next_plan(wait=not flying) if len(flying) < stages else ([], None)
+            if plan:
+                self._crew.announce(plan)
+                flying.append((plan, progress, time.monotonic()))
+            elif flying:
+                plan, progress, self._step_started_s = flying.popleft()
+                if self._shapes is not None:
+                    self._shapes.append(_shape(plan))
+                self._commit(self._runner.launch(plan, None, progress), stages)
+
+    def _commit(self, step: Step, stages: int = 1) -> None:
         samples = step.samples()
         if step.scored:
             self._send([*step.prompt_scores()])
         with self._changed:
             now = time.monotonic()
-            self._policy.commit(samples, now - self._step_started_s, now)
+            # In a full pipeline a step also waits its turn, and one ends in each stage's time.
+            step_s, peers = (
+                min(now - self._step_started_s, stages * (now - self._busy_since_s)),
+                self._crew.peers,
+            )
+            self._policy.commit(samples, step_s, now)
             self._step_started_s = now  # A step that was launched ahead starts here.
             if self._shapes:  # From end to end, so that planning counts too.
-                self._send([StepTimed.of(self._shapes.popleft(), now - self._busy_since_s)])
-            self._busy_since_s = now
+                seconds = step_s if stages > 1 else now - self._busy_since_s
+                self._send([StepTimed.of(self._shapes.popleft(), seconds, peers.waited_s)])
+            self._busy_since_s, peers.waited_s = now, 0.0
             self._flush()
 
     def _next_plan(self, wait: bool) -> tuple[Plan, LayerProgress | None]:
@@ -150,3 +184,7 @@ class Worker:
         if events:
             self._send(events)
         return failed
+
+
+def _shape(plan: Plan) -> Shape:
+    return [(chunk.position, len(chunk.token_ids)) for chunk in plan]

@@ -1,10 +1,11 @@
-"""What a worker is told when it is launched."""
+"""What each rank of a worker is told when it is launched."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
 from cluster.messages import Role
 from engine.models.spec import ModelSpec
+from engine.parallel import WHOLE, Parallel, Share
 from engine.scheduling.scheduler import Admission
 
 
@@ -50,8 +51,8 @@ class WorkerConfig:
     knobs: Knobs
     device: Literal["cpu", "cuda"]
     cores: int  # Its share of the node's.
-    workers_on_node: int
-    workers_on_gpu: int
+    ranks_on_node: int
+    ranks_on_gpu: int
     links: int
     patience_s: float  # How late a step or a piece of KV may be.
     host: str  # The address that its own sockets listen on.
@@ -59,3 +60,10 @@ class WorkerConfig:
     router_token: str = field(repr=False)  # Good for this incarnation alone.
     link_secret: str = field(repr=False)  # The same for the whole cluster.
     times_steps: bool = False
+    parallel: Parallel = WHOLE
+    rank: int = 0
+    lanes_per_link: int = 1
+
+    @property
+    def share(self) -> Share:
+        return Share(self.model.spec, self.parallel, self.rank)

@@ -1,7 +1,7 @@
 """All that a worker decides: both roles over one scheduler. Pure.
 
 Messages go in at any time. `plan` starts a step, which `commit` or `out_of_memory` ends, and
-`drain` returns what has to be sent or moved as a result. A second step may be planned while the
+`drain` returns what has to be sent or moved as a result. More steps may be planned while the
 first runs.
 """
 
@@ -81,6 +81,7 @@ class WorkerPolicy:
             step.chunking,
             pool.prefix_caching,
             pool.sliding_window,
+            step.stages,
         )
 
     def handle(self, message: Input, now_s: float) -> None:
@@ -203,7 +204,7 @@ class WorkerPolicy:
         if not spent.streams:
             return
         if limits.step.chunking or not spent.prefill_tokens:
-            self._batch.observe(spent.streams, step_s)
+            self._batch.observe(spent.streams * limits.step.stages, step_s)
         too_slow = spent.is_minimal and 1000 * step_s > limits.step.itl_slo_ms
         self._slow_steps = self._slow_steps + 1 if too_slow else 0
         if self._slow_steps == _SLOW_STEPS_TO_REPORT:

@@ -1,4 +1,4 @@
-"""A worker's life, in a Ray actor or a process of its own.
+"""The life of a worker, or of one of its ranks, in a Ray actor or a process of its own.
 
 The worker calls the router, and lives exactly as long as that one stream. However the front end
 ends, even by SIGKILL while a model loads, no worker is left behind.
@@ -13,16 +13,16 @@ import time
 import traceback
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import grpc
 from pydantic import TypeAdapter
 
 from cluster import wire
-from cluster.messages import Command, Event, Events, Hello, Leaving, Pulse, StartFailed
+from cluster.messages import Command, Event, Events, Gather, Hello, Leaving, Pulse, StartFailed
 from cluster.worker_config import WorkerConfig
 from engine import collector
-from engine.errors import SetupError, first_line
+from engine.errors import SetupError, ShortOfMemoryError, first_line
 
 CONFIG_JSON = TypeAdapter(WorkerConfig)
 _PULSE_EVERY_S = 0.5
@@ -31,7 +31,8 @@ _PULSE_EVERY_S = 0.5
 class RouterStream:
     def __init__(self, config: WorkerConfig) -> None:
         self._outbox: SimpleQueue[Events] = SimpleQueue()
-        self.on_commands: Callable[[tuple[Command, ...]], None] = lambda commands: None
+        self._early: SimpleQueue[tuple[Command, ...]] = SimpleQueue()
+        self.on_commands: Callable[[tuple[Command, ...]], None] = self._early.put
         self.is_advancing: Callable[[], bool] = lambda: True
         self._channel = grpc.insecure_channel(config.router_address, wire.WORKER_OPTIONS)
         join = self._channel.stream_stream(
@@ -46,6 +47,10 @@ class RouterStream:
 
     def send(self, events: list[Event]) -> None:
         self._outbox.put(Events.of(events))
+
+    def leader(self) -> Gather:
+        """The only command that another rank gets."""
+        return cast(Gather, self._early.get()[0])
 
     def _beat(self) -> NoReturn:
         while True:
@@ -82,19 +87,24 @@ def run_worker(config: WorkerConfig) -> NoReturn:
         threading.Thread(target=_leave_when_written, args=(path, stream), name="drain", daemon=True).start()
     try:
         with collector.paused():
-            from cluster.worker_setup import build_worker  # Importing torch takes seconds.
+            from cluster.worker_setup import build_worker, prepare_rank  # Importing torch takes seconds.
 
-            worker, ready = build_worker(config, stream.send)
+            rank = prepare_rank(config, stream.send, stream.leader)
+            built = build_worker(rank, stream.send) if config.share.is_leader else None
     except Exception as error:
         if not isinstance(error, SetupError | MemoryError):
             traceback.print_exc()
-        stream.send([StartFailed(first_line(error))])
+        stream.send([StartFailed(first_line(error), isinstance(error, ShortOfMemoryError | MemoryError))])
         stream.reader.join()
         raise
     collector.settle()
-    stream.on_commands, stream.is_advancing = worker.handle, worker.is_advancing
-    stream.send([ready])
+    threading.excepthook = lambda failure: _exit("".join(traceback.format_exception(failure.exc_value)))
     try:
+        if not built:
+            rank.crew.follow(rank.runner, rank.links)
+        worker, ready = built
+        stream.on_commands, stream.is_advancing = worker.handle, worker.is_advancing
+        stream.send([ready])
         worker.run()
     finally:
         _exit(traceback.format_exc())

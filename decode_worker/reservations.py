@@ -38,7 +38,7 @@ class Reservations:
         self._emit(Grant(sequence.id, link_id, sequence.computed_tokens // self._scheduler.block_size))
 
     def announce(self, announce: Announce) -> None:
-        blocks = None
+        blocks: tuple[int, ...] = ()
         if reservation := self._open.get(announce.request_id):
             blocks = tuple(reservation.sequence.blocks[announce.first_block :][: announce.block_count])
             reservation.sequence.pins += 1

@@ -1,7 +1,8 @@
 """Which streams run in a step.
 
-Every running stream gets a token in every step. When one needs a block and the pool has none, the
-last in rank loses its blocks and waits to be recomputed, so the first in rank always advances.
+Every running stream gets a token in every step, or in a pipeline in one of those under way. When one
+needs a block and the pool has none, the last in rank loses its blocks and waits to be recomputed, so the
+first in rank always advances.
 Recomputes and hand-offs wait in one queue, and nothing passes its head.
 """
 
@@ -25,6 +26,7 @@ class DecodeRole:
         self.waiting = WaitingQueue()
         self.preemptions = 0
         self._link_of: dict[int, int] = {}  # For waiting sequences whose KV will be sent.
+        self._resting: set[int] = set()  # Streams that are left to a pipeline's next step.
 
     @property
     def _seated(self) -> int:
@@ -51,10 +53,16 @@ class DecodeRole:
     def schedule_streams(self, give_way: Callable[[Rank], bool]) -> None:
         """Opens the step. `give_way` frees the blocks of a prompt of later rank, if there is one."""
         add_decode, streams, context_tokens = self._scheduler.add_decode, 0, 0
+        stages, self._resting = self._scheduler.budget.limits.stages, set()
+        most = -(-len(self.running) // stages)
         for sequence in self.running:  # Preemption shortens the list from its end.
             length = sequence.computed_tokens + 1
             # Being recomputed, or the running step draws its last token.
             if length < len(sequence.tokens) or length >= sequence.final_length:
+                continue
+            # A first stage cannot be given a token that the last has yet to draw.
+            if stages > 1 and (length > len(sequence.tokens) or streams >= most):
+                self._resting.add(sequence.id)
                 continue
             while sequence.seated and not add_decode(sequence):
                 if not give_way(self.running[-1].rank):
@@ -62,11 +70,11 @@ class DecodeRole:
             if sequence.seated:
                 streams += 1
                 context_tokens += length
-        self._scheduler.budget.open(streams, context_tokens)
+        self._scheduler.budget.open(streams, context_tokens, bool(self._resting))
 
     def schedule_recomputes(self) -> None:
         for sequence in [each for each in self.running if each.computed_tokens < len(each.tokens)]:
-            if not self._scheduler.add_chunk(sequence):
+            if sequence.id not in self._resting and not self._scheduler.add_chunk(sequence):
                 self.preempt(sequence)
 
     def admit(self, now_s: float) -> None:

@@ -5,6 +5,10 @@ class SetupError(Exception):
     """Twinpool cannot start as asked. The message is one line that names the cause."""
 
 
+class ShortOfMemoryError(SetupError):
+    """Smaller limits might do."""
+
+
 def first_line(error: BaseException) -> str:
     """Another library's error, cut down to fit in one of ours."""
     return next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)

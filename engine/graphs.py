@@ -8,7 +8,7 @@ import torch
 
 from engine.batch import Batch
 from engine.kv_cache import KVCache
-from engine.models.llama import Llama
+from engine.models.decoder import Decoder
 from engine.scheduling.blocks import BLOCK_SIZE, blocks_for
 from engine.scheduling.plan import Plan
 
@@ -42,7 +42,12 @@ class DecodeGraphs:
     share, and filled up to its bucket with rows whose KV goes to the cache's spare block."""
 
     def __init__(
-        self, model: Llama, cache: KVCache, largest: int, context_length: int, capture: Callable[[Work], Work]
+        self,
+        model: Decoder,
+        cache: KVCache,
+        largest: int,
+        context_length: int,
+        capture: Callable[[Work], Work],
     ) -> None:
         self._model, self._cache, self._sizes = model, cache, bucket_sizes(largest)
         device = model.kernels.device

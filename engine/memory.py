@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from engine.errors import SetupError
+from engine.errors import ShortOfMemoryError
 
 MIB = 1 << 20
 
@@ -34,7 +34,7 @@ class MemoryBudget:
     def require(self, pool: int, purpose: str, remedy: str) -> None:
         if pool > self.room:
             spent = ", ".join(f"{name} {size / MIB:,.0f}" for name, size in self._uses.items())
-            raise SetupError(
+            raise ShortOfMemoryError(
                 f"{purpose} needs {pool / MIB:,.1f} MiB of KV cache, but "
                 f"{max(0, self.room) / MIB:,.1f} MiB is "
                 f"left of the {self.allowed / MIB:,.0f} allowed ({spent}); {remedy}"

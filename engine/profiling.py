@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from engine.cache_home import cache_home
 from engine.kv_cache import KVCache, block_bytes
-from engine.models.llama import Llama
+from engine.models.decoder import Decoder
 from engine.runner import Runner
 from engine.scheduling.blocks import blocks_for
 from engine.scheduling.cost import CostModel, Shape
@@ -29,7 +29,7 @@ _GREEDY = SamplingParams()
 _COSTLIEST_SAMPLING = SamplingParams(temperature=1.0, top_p=0.9, logprobs=20)
 
 
-def warm_up(model: Llama, dtype: torch.dtype) -> None:
+def warm_up(model: Decoder, dtype: torch.dtype) -> None:
     """Compiles the kernels, or loads them from the cache."""
     runner = Runner(short := _one_layer(model), scratch_cache(short, dtype))
     for _ in range(2):  # On a CPU, the first step of a size is recorded and the second replayed.
@@ -44,12 +44,17 @@ def step_costs(runner: Runner, largest_chunk: int, machine: str) -> tuple[CostMo
         bool(runner.graphs),
         torch.__version__,
     )
-    identity = (runner.model.spec, how, largest_chunk, machine)
+    identity = (runner.model.spec, runner.model.share.parallel, how, largest_chunk, machine)
     name = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
     path = cache_home() / "profiles" / f"{name}.json"
-    if cost := _read_profile(path):
-        return cost, True
+    leads, peers = runner.model.share.is_leader, runner.model.peers
+    known = _read_profile(path) if leads else None
+    *costs, free_tokens = peers.largest(*dataclasses.astuple(known or CostModel(0, 0, 0, 0, 0)))
+    if any(costs):
+        return CostModel.of(costs, int(free_tokens)), True
     cost = CostModel.fit(_time_steps(runner, largest_chunk))
+    if not leads:
+        return cost, False
     with suppress(OSError):  # A read-only home costs a profile at each start.
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps({"format": PROFILE_FORMAT, "cost": dataclasses.asdict(cost)}))
@@ -85,7 +90,7 @@ def _time_steps(runner: Runner, largest_chunk: int) -> list[tuple[Shape, float]]
             while len(times) < 3 and sum(times) < _LONG_STEP_S / 2:
                 start = time.perf_counter()
                 runner.run(plan)
-                times.append(time.perf_counter() - start)
+                times += runner.model.peers.largest(time.perf_counter() - start)
             timings.append((shape, min(times)))
             if min(times) > _LONG_STEP_S:
                 break
@@ -93,7 +98,7 @@ def _time_steps(runner: Runner, largest_chunk: int) -> list[tuple[Shape, float]]
 
 
 def activation_peak_bytes(
-    model: Llama, dtype: torch.dtype, prefill_tokens: int, sequences: int, context_length: int
+    model: Decoder, dtype: torch.dtype, prefill_tokens: int, sequences: int, context_length: int
 ) -> int:
     """The memory that the largest step needs beside weights and KV. Every layer reuses the same."""
     deep = min(256, prefill_tokens, context_length)
@@ -133,14 +138,14 @@ class _LiveTensors(TorchFunctionMode):
         return result
 
 
-def _one_layer(model: Llama) -> Llama:
+def _one_layer(model: Decoder) -> Decoder:
     short = copy.copy(model)
     short.layers = model.layers[:1]
     short.spec = dataclasses.replace(model.spec, layer_windows=model.spec.layer_windows[:1])
     return short
 
 
-def scratch_cache(model: Llama, dtype: torch.dtype) -> KVCache:
+def scratch_cache(model: Decoder, dtype: torch.dtype) -> KVCache:
     """Enough that reading it is bound by memory and not by a cache, as the real pool will be."""
     device, blocks = model.kernels.device, 160
     if device.type == "cuda":

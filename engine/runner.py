@@ -8,7 +8,7 @@ from engine.batch import Batch
 from engine.device import LayerProgress, mark, to_device
 from engine.graphs import DecodeGraphs
 from engine.kv_cache import KVCache
-from engine.models.llama import Llama
+from engine.models.decoder import Decoder
 from engine.sampling import ROWS_AT_ONCE, Drawn, Scores, sample
 from engine.scheduling.plan import PENDING, Plan
 from engine.scheduling.request import PromptScores, Sample
@@ -64,13 +64,28 @@ class Step:
 
 @dataclass(frozen=True)
 class Runner:
-    model: Llama
+    model: Decoder
     cache: KVCache
     graphs: DecodeGraphs | None = None
     steerer: Steerer = field(default_factory=Steerer)
 
     def run(self, plan: Plan) -> list[Sample]:
-        return self.launch(plan).samples()
+        """To its end. All of a worker's ranks call it together, and the leader gets the samples."""
+        if self.model.share.is_leader:
+            return self.launch(plan).samples()
+        self.follow(plan)
+        if done := mark(self.model.kernels.device):
+            done.synchronize()
+        return []
+
+    @torch.no_grad()
+    def follow(self, plan: Plan, progress: LayerProgress | None = None) -> None:
+        """Another rank's part in what the leader launches."""
+        batch = Batch.of(plan, self.model.kernels.device)
+        if self.model.share.is_last_stage:
+            self._logits(plan, batch, progress)
+        else:
+            self.model.hidden(batch, self.cache, progress)
 
     @torch.no_grad()
     def launch(self, plan: Plan, previous: Step | None = None, progress: LayerProgress | None = None) -> Step:
@@ -81,17 +96,10 @@ class Runner:
         """
         device, sampled = self.model.kernels.device, [chunk for chunk in plan if chunk.sampling]
         try:
-            batch, scored = Batch.of(plan, device), []
+            batch = Batch.of(plan, device)
             if previous:
                 _fill_pending(batch, plan, previous)
-            if any(chunk.scoring for chunk in plan):
-                hidden = self.model.hidden(batch, self.cache, progress)
-                logits = self.model.head(hidden.index_select(0, batch.sampled_rows))
-                scored = self._score(plan, hidden)
-            elif self.graphs and not progress and self.graphs.covers(plan):
-                logits = self.graphs(batch)
-            else:
-                logits = self.model(batch, self.cache, progress)
+            logits, scored = self._logits(plan, batch, progress)
             steered = any(chunk.history for chunk in sampled)
             failures = self.steerer.catch_up(sampled, previous.token_ids() if previous and steered else {})
             drawn = sample(
@@ -109,6 +117,18 @@ class Runner:
         finally:
             if progress:
                 progress.end()
+
+    def _logits(
+        self, plan: Plan, batch: Batch, progress: LayerProgress | None
+    ) -> tuple[torch.Tensor, list[_Scored]]:
+        if self.model.peers.parts is not None and any(chunk.token_ids[0] == PENDING for chunk in plan):
+            self.model.peers.copy_from_first_part(batch.token_ids)
+        if any(chunk.scoring for chunk in plan):
+            hidden = self.model.hidden(batch, self.cache, progress)
+            return self.model.head(hidden.index_select(0, batch.sampled_rows)), self._score(plan, hidden)
+        if self.graphs and not progress and self.graphs.covers(plan):
+            return self.graphs(batch), []
+        return self.model(batch, self.cache, progress), []
 
     def _score(self, plan: Plan, hidden: torch.Tensor) -> list[_Scored]:
         """A few rows at a time, so that a long prompt needs no more memory than sampling does."""

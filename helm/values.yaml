@@ -31,8 +31,9 @@ head:
   tolerations: []
   affinity: {}
 
-# A pod runs a worker for each of its GPUs, or one if it has none. A group has the keys of frontEnd,
-# with role and replicas. Add groups for other kinds of node.
+# A pod runs a rank for each of its GPUs, or one stage of a worker if it has none. A group has the keys
+# of frontEnd, with role and replicas.
+# Add groups for other kinds of node.
 workerGroups:
   prefill:
     role: prefill

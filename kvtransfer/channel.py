@@ -1,4 +1,4 @@
-"""A one-way pipe for tensors between two workers: NCCL between GPUs, Gloo between CPUs.
+"""A one-way pipe for tensors between two ranks of two workers: NCCL between GPUs, Gloo between CPUs.
 
 Each is a process group of two with no default world, so one worker's death breaks only its own.
 """
@@ -9,6 +9,7 @@ import socket
 import threading
 import time
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import psutil
@@ -46,19 +47,28 @@ class Channel:
     """Used from one thread. `cut` may be set from any."""
 
     def __init__(
-        self, order: Connect, host: str, device: torch.device, cut: threading.Event, piece_timeout_s: float
+        self,
+        order: Connect,
+        lane: int,
+        host: str,
+        device: torch.device,
+        cut: threading.Event,
+        piece_timeout_s: float,
     ) -> None:
         self._order, self._device, self._cut, self._piece_timeout_s = order, device, cut, piece_timeout_s
+        self._name = f"link-{order.link_id}-{lane}"
         timeout = timedelta(seconds=CONNECT_TIMEOUT_S)
         client = dist.TCPStore(order.rendezvous_host, order.rendezvous_port, timeout=timeout)
-        store = dist.PrefixStore(f"link-{order.link_id}", client)
+        store = dist.PrefixStore(self._name, client)
         rank = _SENDER if order.sending else _RECEIVER
-        self._group = (_nccl_group if device.type == "cuda" else _gloo_group)(store, rank, host, timeout)
+        self._group = (partial(nccl_group, for_link=True) if device.type == "cuda" else gloo_group)(
+            store, rank, 2, host, timeout
+        )
 
     def greet(self, secret: str) -> None:
         """Each end shows that it has the cluster's secret, by a proof that fits no other link or end."""
         for from_sender in (True, False):
-            proof = hmac.digest(secret.encode(), f"{self._order.link_id} {from_sender}".encode(), "sha256")
+            proof = hmac.digest(secret.encode(), f"{self._name} {from_sender}".encode(), "sha256")
             mine = from_sender == self._order.sending
             said = torch.tensor(list(proof if mine else bytes(len(proof))), dtype=torch.uint8).to(
                 self._device
@@ -93,22 +103,25 @@ def interface_of(host: str) -> str | None:
     return next((name for name, addresses in named if any(each.address == host for each in addresses)), None)
 
 
-def _gloo_group(store: dist.Store, rank: int, host: str, timeout: timedelta) -> Any:
+def gloo_group(store: dist.Store, rank: int, size: int, host: str, timeout: timedelta) -> Any:
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     options._devices, options._threads, options._timeout = [gloo.create_device(hostname=host)], 1, timeout
-    return gloo(store, rank, 2, options)
+    return gloo(store, rank, size, options)
 
 
-def _nccl_group(store: dist.Store, rank: int, host: str, timeout: timedelta) -> Any:
+def nccl_group(
+    store: dist.Store, rank: int, size: int, host: str, timeout: timedelta, for_link: bool = False
+) -> Any:
     # By default torch ends this process when the peer dies.
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
     os.environ.setdefault("TORCH_NCCL_ENABLE_MONITORING", "0")
-    os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", str(int(timeout.total_seconds())))
+    os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", str(int(CONNECT_TIMEOUT_S)))
     if interface := interface_of(host):  # Left to itself, NCCL may pick one that peers cannot reach.
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-    options: Any = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
-    options.config.blocking, options._timeout = 0, timeout
-    # Few enough multiprocessors that every link's kernel can run beside the others and the step.
-    options.config.min_ctas, options.config.max_ctas = 1, 8
-    return dist.ProcessGroupNCCL(store, rank, 2, options)
+    options: Any = dist.ProcessGroupNCCL.Options(is_high_priority_stream=for_link)
+    options._timeout = timeout
+    if for_link:
+        # Few enough multiprocessors that every link's kernel can run beside the others and the step.
+        options.config.blocking, options.config.min_ctas, options.config.max_ctas = 0, 1, 8
+    return dist.ProcessGroupNCCL(store, rank, size, options)

@@ -6,10 +6,9 @@ import torch
 
 from engine.device import LayerProgress, to_device
 from engine.kernels.interface import Kernels
-from engine.kv_cache import KVCache
 from kvtransfer.protocol import LAYER_GROUPS, Transfer
 
-PIECE_BYTES = 32 << 20  # The staging memory of one link, however long the prompt.
+PIECE_BYTES = 32 << 20  # The staging memory of one lane, however long the prompt.
 
 Move = Callable[[torch.Tensor], None]
 
@@ -17,24 +16,25 @@ Move = Callable[[torch.Tensor], None]
 class Packer:
     """Both ends cut a transfer into the same pieces, since they know its size and the model."""
 
-    def __init__(self, cache: KVCache, kernels: Kernels) -> None:
-        self._storage, self._kernels = cache.storage, kernels
-        self.block_bytes = cache.storage[:, :, 0].nbytes
-        unit = cache.storage[:, 0, 0]  # One layer of one block.
+    def __init__(self, storage: torch.Tensor, kernels: Kernels) -> None:
+        """`storage` is a cache's, or a view of the layers and heads that cross."""
+        self._storage, self._kernels = storage, kernels
+        self.block_bytes = storage[:, :, 0].nbytes
+        unit = storage[:, 0, 0]  # One layer of one block.
         self._units, self._unit_values = max(1, PIECE_BYTES // unit.nbytes), unit.numel()
-        self._staging = cache.storage.new_empty(self._units * unit.numel())
+        self._staging = storage.new_empty(self._units * unit.numel())
 
-    def send(self, transfer: Transfer, move: Move, progress: LayerProgress | None) -> None:
+    def send(self, transfer: Transfer, move: Move, progress: LayerProgress | None, first_layer: int) -> None:
         for layers, ids, piece in self._pieces(transfer):
             if progress:
-                progress.wait(layers.stop)
+                progress.wait(first_layer + layers.stop)
             self._kernels.copy_blocks(self._storage[:, layers], ids, piece, gather=True)
             move(piece)
 
     def receive(self, transfer: Transfer, move: Move) -> None:
         for layers, ids, piece in self._pieces(transfer):
             move(piece)
-            if transfer.blocks is not None:
+            if transfer.blocks:
                 self._kernels.copy_blocks(self._storage[:, layers], ids, piece, gather=False)
 
     def _pieces(self, transfer: Transfer) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:

@@ -13,8 +13,9 @@ from engine import host
 from engine.kernels.reference import ReferenceKernels
 from engine.kv_cache import KVCache
 from engine.models.spec import ModelSpec
+from kvtransfer.carrier import LinkSettings
 from kvtransfer.channel import CONNECT_TIMEOUT_S, prepare_process
-from kvtransfer.mover import LinkSettings, Mover
+from kvtransfer.mover import Mover
 from kvtransfer.protocol import Connect, LinkDown, LinkUp, Transfer, TransferEnded
 
 _HOST = "127.0.0.1"

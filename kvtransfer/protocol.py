@@ -17,6 +17,8 @@ always received, even for a request that has gone, unless the link is cut. Eithe
 
 from dataclasses import dataclass
 
+from engine.parallel import WHOLE, Parallel
+
 # A transfer's layers go in at least this many groups. One group is left when its step ends.
 LAYER_GROUPS = 8
 
@@ -82,6 +84,7 @@ class Connect:
     sending: bool
     rendezvous_host: str  # The receiver's.
     rendezvous_port: int
+    peer: Parallel = WHOLE
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,7 +100,7 @@ class Transfer:
     request_id: int
     link_id: int
     block_count: int
-    blocks: tuple[int, ...] | None  # To read or to write. None receives and discards.
+    blocks: tuple[int, ...]  # To read or to write. With none, it receives and discards.
     during_step: bool = False  # The step just planned writes the blocks, so each layer waits for it.
 
 
@@ -107,3 +110,12 @@ class TransferEnded:
 
     request_id: int
     size_bytes: int | None  # None if it failed.
+
+
+@dataclass(frozen=True, slots=True)
+class LaneReport:
+    """From any rank to its leader."""
+
+    link_id: int
+    lane: int
+    report: LinkUp | LinkDown | TransferEnded

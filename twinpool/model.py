@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from cluster.layout import Wishes
 from engine.errors import SetupError
 from engine.grammars import Grammars
 from engine.models.config import built_in_spec, read_spec
@@ -43,6 +44,8 @@ def describe_model(settings: Settings) -> Model:
             raise SetupError(
                 f"{flag(name)} {asked} is too large for the model's context of {spec.context_length} tokens"
             )
+    for role in ("prefill", "decode"):
+        settings.part(Wishes).parallel(role).check(spec)
     tokenizer = Tokenizer(folder) if folder else DummyTokenizer()
     grammars = Grammars(folder, spec.vocab_size, tokenizer.eos_token_ids)
     return Model(

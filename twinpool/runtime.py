@@ -78,9 +78,14 @@ def open_runtime(settings: Settings) -> Iterator[Runtime]:
 
 
 def _launcher(settings: Settings) -> Launcher:
-    count, ray_address = settings.max_workers or settings.part(Wishes).count, os.environ.get("RAY_ADDRESS")
-    several = count > 1 if count else ray_address or settings.mode == "disaggregated"
-    if settings.launcher == "ray" or (settings.launcher is None and several):
+    wishes, ray_address = settings.part(Wishes), os.environ.get("RAY_ADDRESS")
+    count, in_pools = (
+        settings.max_workers or wishes.count,
+        settings.mode == "disaggregated" or wishes.shapes_differ,
+    )
+    several = count > 1 if count else ray_address or in_pools
+    spreads = ray_address and wishes.parallel("decode").ranks > 1
+    if settings.launcher == "ray" or (settings.launcher is None and (several or spreads)):
         from cluster.launchers.ray_actors import RayLauncher
 
         log.info(

@@ -197,8 +197,9 @@ class Service:
             router.refuse(placement)
             call.refusal = placement
             message = (
-                f"The server is overloaded: the first token would take {1000 * placement.forecast.ttft_s:.0f} "
-                f"ms, and would probably miss the target of {self.cluster.ttft_slo_ms:g}."
+                "The server is overloaded: the first token would take "
+                f"{1000 * placement.forecast.ttft_s:.0f} ms, against a target of "
+                f"{self.cluster.ttft_slo_ms:g} ms."
             )
             raise RequestError(message, code="overloaded", status=429)
 

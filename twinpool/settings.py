@@ -13,6 +13,8 @@ from pydantic import (
     model_validator,
 )
 
+from cluster.layout import Wishes
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _Part = TypeVar("_Part")
@@ -38,6 +40,7 @@ _Choice = BeforeValidator(lambda value: value.lower() if isinstance(value, str) 
 _DType = BeforeValidator(lambda value: _DTYPE_NAMES.get(str(value).lower(), str(value).lower()))
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Workers = Annotated[int, Field(ge=1, le=4096)]
+Ranks = Annotated[int, Field(ge=1, le=256)]
 Positive = Annotated[float, Field(gt=0, le=1e8)]
 Share = Annotated[float, Field(gt=0, le=1)]
 
@@ -46,6 +49,7 @@ Names = Annotated[tuple[Annotated[str, StringConstraints(strip_whitespace=True, 
 Port = Annotated[int, Field(ge=0, le=65535)]
 
 _SERVER, _CLUSTER, _STEP, _LONG = "Server", "Workers", "Each step", "Long prompts"
+_RANKS = "Models larger than one GPU"
 _MEMORY, _TEXT, _FAULTS = "Requests and memory", "Text", "Failures and deadlines"
 
 
@@ -95,8 +99,8 @@ class Settings(BaseModel):
 
     mode: Annotated[Literal["auto", "colocated", "disaggregated"], _Choice, About(
         _CLUSTER, "Colocated workers run both phases. Disaggregated ones form a prefill pool and a "
-        "decode pool. auto starts colocated on one node and in pools on several, places each request "
-        "by its predicted times, and changes workers' roles as the load does.",
+        "decode pool. auto starts colocated on one node and in pools on several, "
+        "places each request by its predicted times, and changes roles as the load does.",
     )] = "auto"
     workers: Annotated[Workers | None, About(
         _CLUSTER, "Workers in all.", "1, or 2 when disaggregated; on a Ray cluster, one for each GPU, "
@@ -132,6 +136,26 @@ class Settings(BaseModel):
     )] = "safetensors"
     cpu_threads: Annotated[Workers | None, About(
         _CLUSTER, "Threads for each worker's kernels.", "the node's cores, divided among its workers",
+    )] = None
+
+    tensor_parallel_size: Annotated[Ranks, About(
+        _RANKS, "Ranks that share each layer of a worker, all on one node.", also=("tp_size", "num_shard"),
+    )] = 1
+    pipeline_parallel_size: Annotated[Ranks, About(
+        _RANKS, "Stages that a worker's layers are divided into. They may be on several nodes.",
+        also=("pp_size",),
+    )] = 1
+    prefill_tensor_parallel_size: Annotated[Ranks | None, About(
+        _RANKS, "The same for the prefill pool.", "--tensor-parallel-size",
+    )] = None
+    prefill_pipeline_parallel_size: Annotated[Ranks | None, About(
+        _RANKS, "The same for the prefill pool.", "--pipeline-parallel-size",
+    )] = None
+    decode_tensor_parallel_size: Annotated[Ranks | None, About(
+        _RANKS, "The same for the decode pool.", "--tensor-parallel-size",
+    )] = None
+    decode_pipeline_parallel_size: Annotated[Ranks | None, About(
+        _RANKS, "The same for the decode pool.", "--pipeline-parallel-size",
     )] = None
 
     worker_timeout_s: Annotated[float, Field(ge=2, le=1e6), About(
@@ -262,6 +286,7 @@ class Settings(BaseModel):
         if self.mode == "disaggregated" and self.workers == 1:
             raise ValueError("--mode disaggregated needs a worker in each pool, but --workers is 1")
         self._check_elastic()
+        self._check_shapes()
         if self.grpc_port and self.grpc_port == self.port:
             raise ValueError(f"--port and --grpc-port are both {self.port}")
         return self
@@ -281,6 +306,17 @@ class Settings(BaseModel):
             ("workers", "max_workers"),
         ):
             self._require_order(smaller, larger, "the number of workers stays within the two bounds")
+
+    def _check_shapes(self) -> None:
+        wishes = self.part(Wishes)
+        for given, cannot in (
+            (self.mode == "colocated", "--mode colocated"),
+            (self.workers == 1, "--workers 1"),
+            (self.max_workers, "--max-workers"),
+        ):
+            if given and wishes.shapes_differ:
+                shapes = f"{wishes.parallel('prefill')} and {wishes.parallel('decode')}"
+                raise ValueError(f"{cannot} needs one shape of worker, but the pools' are {shapes}")
 
     @property
     def refuses_early(self) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
 
-from engine.errors import SetupError
+from engine.errors import SetupError, ShortOfMemoryError
 from twinpool.load.client import run_load
 from twinpool.load.own_server import own_server
 from twinpool.load.report import Summary, Targets, table
@@ -163,9 +163,7 @@ class Tuner:
         log.setLevel(logging.ERROR)  # Each start would print the limits again.
         try:
             trial = asyncio.run(self._measure(settings, Trial(batch_size, budget))).judged(self.bounds)
-        except SetupError as error:
-            if not any(word in str(error) for word in ("memory", "KV cache", "KV pool")):
-                raise
+        except ShortOfMemoryError as error:
             trial = Trial(batch_size, budget, failure=f"{_OUT_OF_MEMORY}: {error}")
         finally:
             log.setLevel(level)

@@ -13,13 +13,14 @@ class Launcher(Protocol):
 
     def nodes(self) -> list[Node]: ...
 
-    def launch(self, config: WorkerConfig, node: Node) -> None: ...
+    def launch(self, ranks: list[tuple[WorkerConfig, Node]]) -> None:
+        """All of one worker's."""
 
-    def ask_for(self, workers: int, resources: dict[str, int]) -> None:
-        """Asks for enough nodes that so many workers fit, where nodes can be had."""
+    def ask_for(self, bundles: list[dict[str, int]]) -> None:
+        """Asks for enough nodes that these resources fit, where nodes can be had."""
 
     def exit_reason(self, worker_id: str) -> str | None:
-        """Why the worker has ended, or None if it has not."""
+        """Why one of the worker's ranks has ended, or None if none has."""
 
     def end(self, worker_id: str) -> None:
         """Kills the worker, even a frozen one, so that its id and its device can be used again."""

@@ -22,7 +22,8 @@ class LocalLauncher:
     nodes_may_change = False
 
     def __init__(self) -> None:
-        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+        self._processes: dict[str, list[subprocess.Popen[bytes]]] = {}
+        self._places: dict[tuple[str, int], int] = {}  # By worker and rank.
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         count = torch.cuda.device_count()
         self._gpus = visible.split(",")[:count] if visible else [str(index) for index in range(count)]
@@ -30,37 +31,43 @@ class LocalLauncher:
     def nodes(self) -> list[Node]:
         return [Node(socket.gethostname(), "127.0.0.1", host.usable_cores(), len(self._gpus), is_here=True)]
 
-    def launch(self, config: WorkerConfig, node: Node) -> None:
-        environment = host.child_environment()
-        if config.device == "cuda":
-            seat = [*self._processes, config.id].index(config.id)  # A replacement gets the same GPU.
-            environment["CUDA_VISIBLE_DEVICES"] = self._gpus[seat // config.workers_on_gpu]
-        process = self._processes[config.id] = subprocess.Popen(
-            [sys.executable, "-P", "-m", worker_process.__name__],
-            stdin=subprocess.PIPE,  # The config holds a secret, which arguments would show.
-            env=environment,
-            start_new_session=True,  # Ctrl-C is for the front end, which then ends the workers.
-        )
-        with cast(IO[bytes], process.stdin) as pipe:
-            pipe.write(worker_process.CONFIG_JSON.dump_json(config))
+    def launch(self, ranks: list[tuple[WorkerConfig, Node]]) -> None:
+        processes = self._processes[ranks[0][0].id] = []
+        for config, _ in ranks:
+            environment = host.child_environment()
+            if config.device == "cuda":
+                # A replacement gets the same GPU.
+                place = self._places.setdefault((config.id, config.rank), len(self._places))
+                environment["CUDA_VISIBLE_DEVICES"] = self._gpus[place % len(self._gpus)]
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", worker_process.__name__],
+                stdin=subprocess.PIPE,  # The config holds a secret, which arguments would show.
+                env=environment,
+                start_new_session=True,  # Ctrl-C is for the front end, which then ends the workers.
+            )
+            processes.append(process)
+            with cast(IO[bytes], process.stdin) as pipe:
+                pipe.write(worker_process.CONFIG_JSON.dump_json(config))
 
-    def ask_for(self, workers: int, resources: dict[str, int]) -> None:
+    def ask_for(self, bundles: list[dict[str, int]]) -> None:
         """There is only this node."""
 
     def exit_reason(self, worker_id: str) -> str | None:
-        code = self._processes[worker_id].poll()
-        if code is None:
-            return None
-        return f"exit status {code}" if code >= 0 else f"signal {-code} ({signal.strsignal(-code)})"
+        for process in self._processes[worker_id]:
+            if (code := process.poll()) is not None:
+                return f"exit status {code}" if code >= 0 else f"signal {-code} ({signal.strsignal(-code)})"
+        return None
 
     def end(self, worker_id: str) -> None:
-        if process := self._processes.get(worker_id):
-            process.kill()
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(_REAP_TIMEOUT_S)
+        _kill(self._processes.get(worker_id, []))
 
     def close(self) -> None:
-        for process in self._processes.values():
-            process.kill()
-        for process in self._processes.values():
-            process.wait()
+        _kill([process for ranks in self._processes.values() for process in ranks])
+
+
+def _kill(processes: list[subprocess.Popen[bytes]]) -> None:
+    for process in processes:
+        process.kill()
+    for process in processes:
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_REAP_TIMEOUT_S)

@@ -6,6 +6,7 @@ The actors belong to this driver, so Ray removes them when it ends, however it e
 import contextlib
 import logging
 import os
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,22 @@ class TwinpoolWorker:
         run_worker(config)
 
 
+@dataclass
+class _Launched:
+    group: Any
+    actors: list[Any] = field(default_factory=list)
+    runs: list[Any] = field(default_factory=list)
+
+
+def _claim(config: WorkerConfig, node: Node) -> dict[str, float]:
+    cpus = config.cores or 100 * node.cores // config.ranks_on_node / 100  # Ranks may outnumber the cores.
+    return (
+        {"CPU": min(1, cpus), "GPU": 100 // config.ranks_on_gpu / 100}
+        if config.device == "cuda"
+        else {"CPU": cpus}
+    )
+
+
 class RayLauncher:
     def __init__(self, address: str | None) -> None:
         self.nodes_may_change = bool(address)
@@ -42,7 +59,7 @@ class RayLauncher:
         import ray  # It reads the environment when imported.
 
         self._ray: Any = ray
-        self._runs: dict[str, tuple[Any, Any]] = {}
+        self._launched: dict[str, _Launched] = {}
         self._asked = False
         try:
             # Ray puts the current folder first on its workers' path, where an `engine.py` of the
@@ -70,26 +87,35 @@ class RayLauncher:
             for node in alive
         ]
 
-    def launch(self, config: WorkerConfig, node: Node) -> None:
-        on_gpu = config.device == "cuda"
-        # Where workers outnumber cores, each claims a fraction of one.
-        cpus = config.cores or 100 * node.cores // config.workers_on_node / 100
-        placed = self._ray.remote(TwinpoolWorker).options(
-            num_gpus=on_gpu * (100 // config.workers_on_gpu) / 100,
-            num_cpus=min(1, cpus) if on_gpu else cpus,
-            label_selector={"ray.io/node-id": node.id},
-        )
-        actor = placed.remote()
-        self._runs[config.id] = (actor, actor.run.remote(config))
+    def launch(self, ranks: list[tuple[WorkerConfig, Node]]) -> None:
+        """Several ranks take their places together or not at all, so two workers never each hold half."""
+        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-    def ask_for(self, workers: int, resources: dict[str, int]) -> None:
+        claims, nodes = [_claim(*each) for each in ranks], [{"ray.io/node-id": node.id} for _, node in ranks]
+        group = (
+            self._ray.util.placement_group(claims, bundle_label_selector=nodes) if len(ranks) > 1 else None
+        )
+        launched = self._launched[ranks[0][0].id] = _Launched(group)
+        for (config, _), claim, node in zip(ranks, claims, nodes, strict=True):
+            where = (
+                {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, config.rank)}
+                if group
+                else {"label_selector": node}
+            )
+            placed = self._ray.remote(TwinpoolWorker).options(
+                num_cpus=claim["CPU"], num_gpus=claim.get("GPU", 0), **where
+            )
+            launched.actors.append(actor := placed.remote())
+            launched.runs.append(actor.run.remote(config))
+
+    def ask_for(self, bundles: list[dict[str, int]]) -> None:
         from ray.autoscaler.sdk import request_resources
 
-        self._asked = bool(workers)
-        request_resources(bundles=[resources] * workers)
+        self._asked = bool(bundles)
+        request_resources(bundles=bundles)
 
     def exit_reason(self, worker_id: str) -> str | None:
-        ended, _ = self._ray.wait([self._runs[worker_id][1]], timeout=0)
+        ended, _ = self._ray.wait(self._launched[worker_id].runs, timeout=0)
         try:
             self._ray.get(ended)
         except self._ray.exceptions.RayError as error:
@@ -97,12 +123,15 @@ class RayLauncher:
         return None
 
     def end(self, worker_id: str) -> None:
-        if run := self._runs.pop(worker_id, None):
-            self._ray.kill(run[0])
+        if launched := self._launched.pop(worker_id, None):
+            for actor in launched.actors:
+                self._ray.kill(actor)
+            if launched.group:
+                self._ray.util.remove_placement_group(launched.group)
 
     def close(self) -> None:
-        for worker_id in list(self._runs):
+        for worker_id in list(self._launched):
             self.end(worker_id)
         if self._asked:  # A request outlives the driver that made it.
-            self.ask_for(0, {})
+            self.ask_for([])
         self._ray.shutdown()

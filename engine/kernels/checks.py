@@ -24,7 +24,7 @@ _RAGGED_STEP: Shape = [(0, 1), (15, 1), (16, 1), (700, 1), (0, 33), (95, 150), (
 def failed_checks(kernels: Kernels, spec: ModelSpec, dtype: torch.dtype) -> dict[str, str]:
     """What is wrong with each kernel that is wrong. Running them also compiles them."""
     trial = Trial(kernels, spec, dtype)
-    window, normed = max(each or 0 for each in spec.layer_windows), spec.family == "qwen3"
+    window, normed = max(each or 0 for each in spec.layer_windows), spec.has_head_norms
     attention = partial(trial.attention, window=40 if window else None, head_norms=normed)
     checks: dict[str, Callable[[], None]] = {
         "norm and projection": partial(trial.projection, spec.hidden_size, 80, normed=True),
@@ -98,7 +98,9 @@ class Trial:
             cache = KVCache(spec, sum(needed), self._dtype, self._device)
             cache.storage.copy_(filled.storage)
             rope = torch.cat((angles.cos(), angles.sin()), 1)
-            kernels.run_layers([layer], qkv.to(kernels.activation_dtype, copy=True), batch, rope, cache)
+            kernels.run_layers(
+                [layer], qkv.to(kernels.activation_dtype, copy=True), batch, rope, cache, False
+            )
             written.append(cache.storage.nan_to_num(1.0))
         self._compare(*written)
         self._compare(*outputs)
@@ -107,9 +109,10 @@ class Trial:
         storage, kernels = self._cache(6).storage, self._both[0]
         source, target = (torch.tensor(ids, device=self._device) for ids in ([4, 0, 2], [1, 5, 3]))
         expected = storage.clone()
-        expected[:, 1:, target] = piece = storage[:, 1:, source].contiguous()
-        kernels.copy_blocks(storage[:, 1:], source, piece.zero_(), gather=True)
-        kernels.copy_blocks(storage[:, 1:], target, piece, gather=False)
+        heads = slice(self._spec.kv_heads // 2, None)
+        expected[:, 1:, target, heads] = piece = storage[:, 1:, source, heads].contiguous()
+        kernels.copy_blocks(storage[:, 1:, :, heads], source, piece.zero_(), gather=True)
+        kernels.copy_blocks(storage[:, 1:, :, heads], target, piece, gather=False)
         if not torch.equal(storage, expected):
             raise ArithmeticError("the blocks did not arrive as they left")
 

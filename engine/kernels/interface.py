@@ -45,8 +45,7 @@ class Attention(Protocol):
         """
 
 
-# Adds its work to the hidden state. It uses nothing but projections and the attention it is given,
-# so an implementation may record their calls once and replay them.
+# Adds its work to the hidden state.
 Layer = Callable[[torch.Tensor, Attention], None]
 
 
@@ -70,12 +69,22 @@ class Kernels(Protocol):
         """
 
     def run_layers(
-        self, layers: Sequence[Layer], hidden: torch.Tensor, batch: Batch, rope: torch.Tensor, cache: KVCache
+        self,
+        layers: Sequence[Layer],
+        hidden: torch.Tensor,
+        batch: Batch,
+        rope: torch.Tensor,
+        cache: KVCache,
+        replayable: bool = True,
     ) -> None:
         """Passes `hidden`, [tokens, hidden_size], through the layers in place.
 
-        `rope` is [tokens, head_dim]: cosines, then sines.
+        `rope` is [tokens, head_dim]: cosines, then sines. `replayable` layers use nothing but projections
+        and the attention that they are given, so their calls may be recorded once and replayed.
         """
 
     def copy_blocks(self, cache: torch.Tensor, ids: torch.Tensor, piece: torch.Tensor, gather: bool) -> None:
-        """Gathers blocks of `cache`, [2, layers, blocks, ...], into `piece`, or scatters them back."""
+        """Gathers blocks of `cache`, [2, layers, blocks, ...], into `piece`, or scatters them back.
+
+        `cache` may be a view of some layers and heads.
+        """

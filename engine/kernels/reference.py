@@ -41,7 +41,13 @@ class ReferenceKernels:
         return project
 
     def run_layers(
-        self, layers: Sequence[Layer], hidden: torch.Tensor, batch: Batch, rope: torch.Tensor, cache: KVCache
+        self,
+        layers: Sequence[Layer],
+        hidden: torch.Tensor,
+        batch: Batch,
+        rope: torch.Tensor,
+        cache: KVCache,
+        replayable: bool = True,
     ) -> None:
         cos, sin = rope.to(self.activation_dtype)[:, None].chunk(2, dim=-1)
         blocks, within = batch.slots // BLOCK_SIZE, batch.slots % BLOCK_SIZE

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from engine.models.checkpoint import cut
+
 _LLAMA_3_1: dict[str, Any] = {
     "model_type": "llama",
     "dtype": "bfloat16",
@@ -59,14 +61,15 @@ class RandomWeights:
     def __contains__(self, name: str) -> bool:
         return not name.endswith(".bias")
 
-    def take(self, name: str, *shape: int) -> torch.Tensor:
+    def take(
+        self, name: str, *shape: int, rows: range | None = None, columns: range | None = None
+    ) -> torch.Tensor:
         tensor = torch.empty(shape, dtype=self._dtype, device=self._generator.device)
         if len(shape) == 1:
             return tensor.fill_(1)
         bound = (3 / shape[1]) ** 0.5  # Keeps activations near 1, as zeros would flatter a GPU's speed.
-        return tensor.uniform_(
-            -bound, bound, generator=self._generator.manual_seed(zlib.crc32(name.encode()))
-        )
+        tensor.uniform_(-bound, bound, generator=self._generator.manual_seed(zlib.crc32(name.encode())))
+        return cut(tensor, rows, columns)
 
-    def check_all_taken(self) -> None:
+    def check_all_taken(self, but: tuple[str, ...]) -> None:
         """Weights are made as they are asked for, so none is left over."""

@@ -4,6 +4,15 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class Experts:
+    layers: tuple[int, ...]  # The others are dense.
+    count: int
+    per_token: int
+    intermediate_size: int
+    shares_add_up: bool  # The chosen experts' weights are scaled to a sum of 1.
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     family: str
     dtype: str  # Of the checkpoint.
@@ -19,6 +28,14 @@ class ModelSpec:
     layer_windows: tuple[int | None, ...]  # For each layer, its sliding window if it has one.
     rope_frequencies: tuple[float, ...]  # Radians for each position, with any scaling applied.
     rope_amplitude: float = 1.0
+    sliding_rope_frequencies: tuple[float, ...] = ()  # If the layers with a window have their own.
+    embedding_scale: float = 1.0
+    query_scale: float = 1.0  # Besides the usual one over the root of `head_dim`.
+    experts: Experts | None = None
+
+    @property
+    def has_head_norms(self) -> bool:
+        return self.family not in ("llama", "mistral", "qwen2")
 
     @property
     def layers(self) -> int:

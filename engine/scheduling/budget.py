@@ -19,6 +19,7 @@ class StepLimits:
     itl_slo_ms: float
     chunking: bool = True
     dynamic_chunking_smooth_factor: float = 0.75
+    stages: int = 1  # Of a pipeline. As many steps run at once, and share the streams.
 
 
 @dataclass(frozen=True)
@@ -43,13 +44,13 @@ class Budget:
         self.decode_drift, self.chunk_drift = Drift(), Drift()
         self.open(streams=0, context_tokens=0)
 
-    def open(self, streams: int, context_tokens: int) -> None:
-        """Starts a step that gives a token to each of `streams` sequences."""
+    def open(self, streams: int, context_tokens: int, more_streams: bool = False) -> None:
+        """Starts a step that gives a token to each of `streams` sequences. More may be in other steps."""
         self.streams, self.prefill_tokens = streams, 0
         self._free = max(0, self.cost.free_tokens - streams)
         self._predicted_s = self._decodes_s = self.cost.decodes_s(streams, context_tokens)
         self._tokens = min(self.limits.max_num_batched_tokens - streams, self.prefill_ceiling)
-        timed = streams and self.limits.chunking
+        timed = (streams or more_streams) and self.limits.chunking
         self._allowed_s = self.aim_s / self.chunk_drift.factor if timed else math.inf
 
     def fit(self, position: int, wanted: int, ways: int = 1) -> int:
@@ -81,7 +82,8 @@ class Budget:
         streams_s = self._decodes_s - self.cost.step_s
         if streams_s <= 0:
             return math.inf
-        return self.streams * (self.aim_s / self.decode_drift.factor - self.cost.step_s) / streams_s
+        room_s = self.aim_s / self.decode_drift.factor - self.cost.step_s
+        return self.limits.stages * self.streams * room_s / streams_s
 
     def _even_chunk(self, position: int) -> int:
         """Shrinks a chunk deep in a prompt towards the time that the first one took."""

@@ -61,18 +61,18 @@ class CostModel:
         """The least relative error with no negative cost, by trying each subset of the five terms."""
         steps, best, least = list(timings), cls(0, 0, 0, 0, 0), math.inf
         for free in _FREE_TOKENS:
-            units = [cls._of(row, free) for row in np.eye(5).tolist()]
+            units = [cls.of(row, free) for row in np.eye(5).tolist()]
             terms = np.array([[unit.shape_s(shape) / s for unit in units] for shape, s in steps])
             for chosen in (list(c) for size in range(1, 6) for c in combinations(range(5), size)):
                 costs = np.zeros(5)
                 costs[chosen] = np.linalg.lstsq(terms[:, chosen], np.ones(len(terms)))[0]
                 error = np.square(terms @ costs - 1).sum()
                 if costs.min() >= 0 and error < least - 1e-12:
-                    best, least = cls._of(costs.tolist(), free), error
+                    best, least = cls.of(costs.tolist(), free), error
         return best
 
     @classmethod
-    def _of(cls, costs: list[float], free_tokens: int) -> "CostModel":
+    def of(cls, costs: list[float], free_tokens: int) -> "CostModel":
         return cls(costs[0], costs[1], costs[2], costs[3], costs[4], free_tokens)
 
     def is_plausible(self) -> bool:

@@ -42,7 +42,22 @@ securityContext: {{- toYaml .Values.securityContext | nindent 2 }}
 {{- range $key, $value := (index . 0).Values.settings }}{{ if eq (lower $key | replace "_" "-" | trimAll "-") $name }}{{ $value | default "" }}{{ end }}{{ end -}}
 {{- end }}
 
-{{/* The config file. One pod with several GPUs gets a worker for each, unless the settings say. */}}
+{{/* Takes (root, role, tensor or pipeline). */}}
+{{- define "twinpool.parallelSize" -}}
+{{- $root := index . 0 }}{{ $kind := index . 2 }}{{ $size := 1 -}}
+{{- $aliases := eq $kind "tensor" | ternary (list "tp-size" "num-shard") (list "pp-size") -}}
+{{- range concat $aliases (list (printf "%s-parallel-size" $kind) (printf "%s-%s-parallel-size" (index . 1) $kind)) -}}
+  {{- $size = include "twinpool.setting" (list $root .) | default $size -}}
+{{- end -}}
+{{- $size -}}
+{{- end }}
+
+{{/* Takes (root, role). The GPUs of one worker. */}}
+{{- define "twinpool.ranks" -}}
+{{- mul (include "twinpool.parallelSize" (append . "tensor")) (include "twinpool.parallelSize" (append . "pipeline")) -}}
+{{- end }}
+
+{{/* The config file. One pod with several GPUs gets as many workers as they hold, unless the settings say. */}}
 {{- define "twinpool.settings" -}}
 {{- $settings := deepCopy .Values.settings }}{{ $given := list -}}
 {{- range $key, $_ := $settings }}{{ $given = append $given (lower $key | replace "_" "-" | trimAll "-") }}{{ end -}}
@@ -52,7 +67,11 @@ securityContext: {{- toYaml .Values.securityContext | nindent 2 }}
 {{- if eq .Values.topology "single-node" -}}
   {{- if not (has "launcher" $given) }}{{ $_ := set $settings "launcher" "local" }}{{ end -}}
   {{- $counted := or (has "workers" $given) (has "prefill-workers" $given) (has "decode-workers" $given) (has "max-workers" $given) -}}
-  {{- if and (gt (int .Values.frontEnd.gpus) 1) (not $counted) }}{{ $_ := set $settings "workers" .Values.frontEnd.gpus }}{{ end -}}
+  {{- if and (gt (int .Values.frontEnd.gpus) 1) (not $counted) }}
+    {{- $reading := include "twinpool.ranks" (list . "prefill") }}{{ $writing := include "twinpool.ranks" (list . "decode") -}}
+    {{- $pair := add $reading $writing }}{{ $gpus := int .Values.frontEnd.gpus -}}
+    {{- $_ := set $settings "workers" (max 1 (add (mul 2 (div $gpus $pair)) (ge (mod $gpus $pair) (int64 $writing) | ternary 1 0))) -}}
+  {{- end -}}
 {{- end -}}
 {{- toYaml $settings -}}
 {{- end }}

@@ -61,6 +61,10 @@ spec:
       {{- include "twinpool.pod" (dict "root" . "component" "head" "shape" .Values.head "container" (include "twinpool.headContainer" .) "annotations" $annotations "callsKubernetes" $most) | nindent 6 }}
   workerGroupSpecs:
     {{- range $name, $group := .Values.workerGroups }}
+    {{- $tensor := include "twinpool.parallelSize" (list $ $group.role "tensor") | int }}
+    {{- if and (or $group.replicas $most) (mod ($group.gpus | default 0) $tensor) }}
+    {{- fail (printf "a tensor-parallel group is in one pod: give workerGroups.%s a multiple of %d gpus" $name $tensor) }}
+    {{- end }}
     - groupName: {{ $name }}
       replicas: {{ $group.replicas }}
       minReplicas: {{ $most | empty | ternary 0 $group.replicas }}

@@ -40,7 +40,7 @@ def test_seats(wishes, found, fill, seats):
 
 def test_workers_that_outnumber_the_gpus_share_them():
     layout = plan_layout(Wishes("disaggregated", workers=3), found := nodes(2), False)
-    assert layout.workers_on_gpu(found[0]) == 2 and "3 workers share 2 GPU(s)" in layout.reason
+    assert layout.ranks_on_gpu(found[0]) == 2 and "3 workers share 2 GPU(s)" in layout.reason
 
 
 def test_auto_says_why():
@@ -107,3 +107,38 @@ def test_links_are_capped_unless_a_peer_would_have_none():
         wishes = Wishes("disaggregated", prefill_workers=prefill, decode_workers=decode)
         layout = plan_layout(wishes, nodes(0), False)
         assert (layout.links_of(layout.seats[0]), layout.links_of(layout.seats[-1])) == links
+
+
+def stages(layout):
+    return " ".join(
+        f"{seat.worker_id}@{'+'.join(node.id for node in seat.stage_nodes)}" for seat in layout.seats
+    )
+
+
+@pytest.mark.parametrize(
+    ("sizes", "found", "expected"),
+    [
+        ({"tensor_parallel_size": 4}, nodes(8), "colocated-0@n0 colocated-1@n0"),
+        ({"tensor_parallel_size": 8, "pipeline_parallel_size": 2}, nodes(8, 8), "colocated-0@n0+n1"),
+        ({"tensor_parallel_size": 2}, nodes(3, 3), "prefill-0@n0 decode-0@n1"),
+        (
+            {"prefill_pipeline_parallel_size": 2, "decode_tensor_parallel_size": 4},
+            nodes(6),
+            "prefill-0@n0+n0 decode-0@n0",
+        ),
+        ({"pipeline_parallel_size": 2, "tensor_parallel_size": 2}, nodes(0, 0), "colocated-0@n0+n1"),
+    ],
+)
+def test_a_stage_is_on_one_node_and_no_gpu_is_shared_unasked(sizes, found, expected):
+    layout = plan_layout(Wishes(**sizes), found, True)
+    assert stages(layout) == expected and layout.adaptive == ("decode_tensor_parallel_size" not in sizes)
+    assert layout.on(found) == layout and all(layout.ranks_on_gpu(node) == 1 for node in layout.nodes)
+
+
+def test_a_pipeline_that_loses_one_node_waits_for_another():
+    found = nodes(4, 4, 4)
+    layout = plan_layout(
+        Wishes(workers=1, tensor_parallel_size=4, pipeline_parallel_size=2), found[:2], True
+    ).on(found[1:2])
+    assert layout.lacking() == ["4 free GPUs on one node, for each of 2 stages, for 1 colocated worker(s)"]
+    assert stages(layout.on(found[1:])) == "colocated-0@n1+n2"

@@ -15,7 +15,7 @@ SEEDS = range(int(os.environ.get("TWINPOOL_TEST_SEEDS", 200)))
 LONGEST = 160
 
 
-def random_limits(rng):
+def random_limits(rng, stages=1):
     chunking, seqs = rng.random() < 0.85, rng.choice([1, 2, 3, 8, 16])
     ceiling = rng.choice([1, 5, 16, 23, 64, 200]) if chunking else LONGEST + 50
     window, admission = rng.choice([None, None, 16, 24, 50]), rng.choice(["optimistic", "reserve"])
@@ -25,6 +25,7 @@ def random_limits(rng):
         max_num_batched_tokens=max(seqs, ceiling + rng.choice([0, seqs]) - rng.choice([0, 3 * chunking])),
         max_batch_prefill_tokens=ceiling,
         chunking=chunking,
+        stages=stages,
         itl_slo_ms=rng.choice([1, 40, 100, 1e9]),
         dynamic_chunking_smooth_factor=rng.choice([0, 0.75, 1]),
         kv_blocks=smallest + rng.choice([0, 1, 4, 12, 60]),
@@ -52,9 +53,9 @@ def random_request(rng, stems, salts):
     )
 
 
-def run(seed, layouts, faults, salts=(b"", b"", b"x"), adaptive=False):
+def run(seed, layouts, faults, salts=(b"", b"", b"x"), adaptive=False, stages=1):
     rng = random.Random(seed)
-    simulation = Simulation(rng, rng.choice(layouts), random_limits(rng), adaptive)
+    simulation = Simulation(rng, rng.choice(layouts), random_limits(rng, stages), adaptive)
     stems = [[rng.randrange(VOCABULARY) for _ in range(LONGEST)] for _ in range(2)]
     pace = rng.choice([1, 10, 40])
     for _ in range(14):
@@ -111,6 +112,11 @@ def test_changes_of_role_deadlock_nothing(seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_changes_of_role_lose_nothing_whatever_else_fails(seed):
     run(seed, MIXED, FAULTS + [Simulation.change_role] * 6 + TICK, [b""] * 14 + [POISON] * (seed % 2), True)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_pipelines_with_several_steps_under_way_lose_nothing(seed):
+    run(seed, [*POOLS, ["colocated"]], FAULTS if seed % 2 else [Simulation.cancel_one], stages=2 + seed % 3)
 
 
 RESUME_BEHIND_A_HOLD = {7567, 8393}

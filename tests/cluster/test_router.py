@@ -125,7 +125,7 @@ def test_one_pool_does_both_phases_and_with_no_worker_requests_wait_up_to_the_de
 
 def test_a_reader_on_the_writers_node_is_preferred_unless_its_queue_costs_more_than_the_link():
     router = router_of("p0@far", "p1@near", "d0@near")
-    assert [[*place(router, length)][1] for length in (100, 150, 200)] == ["p1", "p0", "p1"]
+    assert [[*place(router, length)][1] for length in (10, 20, 30)] == ["p1", "p0", "p1"]
 
 
 @pytest.mark.parametrize(("prefill", "decode"), [(8, 9), (32, 32), (3, 20), (40, 10)])

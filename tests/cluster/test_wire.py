@@ -17,11 +17,12 @@ REQUEST = Request((0, 2**31), 3, SAMPLING, (1,), -5, b"\xff", 0, 7, 8, (9,), 2)
 COMMANDS = (
     m.Submit(Request((1,), 1)), m.Submit(REQUEST, 0), m.Reserve(REQUEST, 2), m.Cancel(0), m.Vacate(1),
     p.Grant(1, 2, 0), p.Announce(1, 2, 3, 4), p.FirstToken(1, 2, 3),
-    p.Connect(1, False, "::1", 9), p.Disconnect(1),
+    p.Connect(1, False, "::1", 9), p.Disconnect(1), m.Gather("h", 1, 2),
 )  # fmt: skip
 EVENTS = (
     m.StepTimed(1, 2, 3, 4.5, 0.1), m.Ready(1, 2, "h", 3, "", ABILITIES, 4, 5.0,
     m.Machine("x", None, 1, COST)),
+    m.Gather("h", 1, 2),
     m.Pulse(), m.Progress(1, 2), m.Pace(1.5, 0.5), m.Leaving(), m.Started(1), m.Vacate(1),
     PromptScores(1, 2, (Sample(3, -1.0), Sample(0, failure="x"))),
     m.Hello(1), m.Ready(1, 2, "h", 3, "é", ABILITIES), m.StartFailed(""), m.Status(), m.Notice("x", False),
@@ -59,7 +60,7 @@ def test_the_gateway_hears_only_its_own_workers(token, schema, code):
 
     async def join():
         gateway = Gateway(
-            "127.0.0.1", lambda worker_id, events: heard.append(worker_id), lambda worker_id: None
+            "127.0.0.1", lambda worker_id, events, rank: heard.append(worker_id), lambda worker_id: None
         )
         await gateway.start()
         async with grpc.aio.insecure_channel(gateway.address) as channel:
@@ -77,7 +78,9 @@ def test_a_token_works_once_and_a_fenced_worker_is_neither_heard_nor_mourned():
     heard, closed = asyncio.Queue(), []
 
     async def run():
-        gateway = Gateway("127.0.0.1", lambda worker_id, events: heard.put_nowait(events), closed.append)
+        gateway = Gateway(
+            "127.0.0.1", lambda worker_id, events, rank: heard.put_nowait(events), closed.append
+        )
         await gateway.start()
         async with grpc.aio.insecure_channel(gateway.address) as channel:
             method = channel.stream_stream(f"/{wire.SERVICE}/{wire.METHOD}", wire.EVENTS.encode)

@@ -12,7 +12,7 @@ from cluster.worker_policy import RECOVERY_STEPS, WorkerPolicy
 from engine.runner import Runner
 from engine.scheduling.plan import PENDING
 from engine.scheduling.request import Sample, SamplingParams, Token
-from kvtransfer.mover import LinkSettings
+from kvtransfer.carrier import LinkSettings
 from kvtransfer.protocol import Grant, HandoffFailed
 from tests.support.policy import COST, Bench, limits, request
 from tests.support.server import wait_until
@@ -25,6 +25,7 @@ class ShortOfMemory:
 
     def __init__(self, model, too_big):
         self._model, self._too_big, self.kernels, self.failures = model, too_big, model.kernels, 0
+        self.share, self.peers = model.share, model.peers
 
     def __call__(self, batch, cache, progress):
         logits = self._model(batch, cache, progress)

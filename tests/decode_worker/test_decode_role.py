@@ -59,7 +59,7 @@ def test_a_transfer_for_a_request_that_has_gone_is_received_into_nothing():
     bench.handle(Reserve(request(1, 40, 4), 9))
     bench.handle(Cancel(1))
     bench.handle(Announce(1, 9, 0, 3))
-    assert bench.sent(Transfer) == [Transfer(1, 9, 3, None)] and bench.is_clean
+    assert bench.sent(Transfer) == [Transfer(1, 9, 3, ())] and bench.is_clean
 
 
 def test_blocks_are_not_reused_while_a_transfer_may_write_to_them():
@@ -129,3 +129,12 @@ def test_the_target_caps_admissions_and_never_stalls_a_running_stream():
     for _ in range(200):
         assert set(bench.step()) == running
     assert bench.policy.scheduler.seats == 8
+
+
+def test_a_pipeline_shares_its_streams_evenly_among_the_steps_under_way():
+    bench = Bench(stages=2)
+    for id in range(1, 7):
+        bench.submit(id, 5, 50)
+    bench.step()
+    first, second = ([chunk.request_id for chunk in bench.policy.plan(0)] for _ in range(2))
+    assert (first, second) == ([1, 2, 3], [4, 5, 6])

@@ -179,3 +179,15 @@ def test_max_workers_turns_on_rays_autoscaler():
     assert head["automountServiceAccountToken"] and "--no-monitor" in head["containers"][0]["command"][-1]
     assert not fixed["headGroupSpec"]["template"]["spec"]["automountServiceAccountToken"]
     assert "RAY_AUTH_TOKEN" in [each["name"] for each in spec["autoscalerOptions"]["env"]]
+
+
+def test_parallel_sizes_decide_how_many_workers_a_pod_holds(tmp_path):
+    for sizes, workers in [
+        ({"tp-size": 2}, 4),
+        ({"tensor_parallel_size": 4, "pipeline-parallel-size": 2}, 1),
+        ({"prefill-tensor-parallel-size": 2, "decode-tensor-parallel-size": 3}, 3),
+    ]:
+        assert settings_of(render({"frontEnd": {"gpus": 8}, "settings": sizes}), tmp_path).workers == workers
+    groups = {"prefill": {"gpus": 2}, "decode": {"gpus": 2}}
+    with pytest.raises(AssertionError, match="decode a multiple of 4"):
+        render(CLUSTER | {"settings": {"decode-tensor-parallel-size": 4}, "workerGroups": groups})

@@ -5,16 +5,19 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from engine.errors import SetupError
 from engine.kernels.reference import ReferenceKernels
+from engine.models.checkpoint import cut
 from engine.models.config import built_in_spec, read_spec
+from engine.models.decoder import Decoder
 from engine.models.dummy import RandomWeights
 from engine.models.files import fetch_description
-from engine.models.llama import Llama
+from engine.parallel import Parallel, Share
 from engine.scheduling.request import SamplingParams
-from tests.support.models import CPU, Oracle, load_runner, save_tiny
+from tests.support.models import CPU, GEMMA, MOE, TINY, Oracle, load_runner, save_tiny
 from tests.support.policy import Bench
 
 WITH_LOGPROBS = SamplingParams(logprobs=0)
@@ -46,6 +49,10 @@ CHECKPOINTS = {
         "max_window_layers": 1,
     },
     "qwen3": {"family": "qwen3", "head_dim": 32},
+    "qwen3 with experts": MOE,
+    "qwen3 with experts in every layer and a window": MOE
+    | {"mlp_only_layers": [], "norm_topk_prob": False, "use_sliding_window": True, "sliding_window": 24},
+    "gemma 3": GEMMA,
 }
 
 
@@ -160,13 +167,40 @@ def test_a_built_in_shape_has_its_models_parameters(name, billions):
     sizes = []
 
     class Counted(RandomWeights):
-        def take(self, name, *shape):
+        def take(self, name, *shape, **share):
             sizes.append(math.prod(shape))
             return torch.empty(shape, device="meta")
 
-    Llama(
+    Decoder(
         built_in_spec(name),
         Counted(torch.bfloat16, CPU),
         ReferenceKernels(torch.device("meta"), torch.bfloat16),
     )
     assert round(sum(sizes) / 1e9, 2) == billions
+
+
+def test_the_text_model_of_a_gemma_3_that_also_sees_is_served(tmp_path):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    text = {name: value for name, value in (TINY | GEMMA).items() if name != "family"}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision | {"image_size": 28, "patch_size": 14}, mm_tokens_per_image=4
+    )
+    transformers.Gemma3ForConditionalGeneration(config).save_pretrained(tmp_path)
+    bench = Bench(runner=load_runner(tmp_path), kv_blocks=128)
+    bench.submit(1, range(40), 5, sampling=WITH_LOGPROBS)
+    bench.finish()
+    Oracle(tmp_path).check_samples(range(40), bench.samples(1))
+
+
+@pytest.mark.parametrize(("tensor", "pipeline"), [(8, 1), (16, 1), (2, 4)])
+def test_a_rank_takes_only_its_share_of_the_weights(tensor, pipeline):
+    spec, parallel, taken = built_in_spec("llama-3.1-70b"), Parallel(tensor, pipeline), []
+
+    class Counted(RandomWeights):
+        def take(self, name, *shape, rows=None, columns=None):
+            taken.append(cut(torch.empty(shape, device="meta"), rows, columns))
+            return taken[-1]
+
+    kernels = ReferenceKernels(torch.device("meta"), torch.bfloat16)
+    Decoder(Share(spec, parallel, parallel.ranks - 1), Counted(torch.bfloat16, CPU), kernels)
+    assert 1 <= sum(each.numel() for each in taken) * parallel.ranks / 70.55e9 < 1.04

@@ -10,8 +10,9 @@ from engine.kernels.reference import ReferenceKernels
 from engine.kv_cache import KVCache, block_bytes
 from engine.models.spec import ModelSpec
 from kvtransfer import packing
+from kvtransfer.carrier import LinkSettings
 from kvtransfer.channel import interface_of
-from kvtransfer.mover import LinkSettings, Mover
+from kvtransfer.mover import Mover
 from kvtransfer.protocol import Connect, LinkDown, LinkUp, Transfer, TransferEnded
 from tests.support.server import wait_until
 
@@ -52,7 +53,7 @@ def ends(monkeypatch):
 def test_blocks_cross_in_pieces_and_in_order_and_touch_nothing_else(ends):
     sender, receiver = ends
     expected = receiver.storage.clone()
-    moves = [((7, 3, 19, 0, 5), (1, 18, 2, 9, 4)), ((8, 9, 10), None), ((11,), (6,))]
+    moves = [((7, 3, 19, 0, 5), (1, 18, 2, 9, 4)), ((8, 9, 10), ()), ((11,), (6,))]
     for id, (source, _) in enumerate(moves):
         assert sender.mover.start(Transfer(id, 1, len(source), source))
     for id, (source, target) in enumerate(moves):

@@ -8,8 +8,8 @@ from engine.kv_cache import KVCache
 from engine.loading import choose_kernels
 from engine.models.checkpoint import Checkpoint
 from engine.models.config import read_spec
+from engine.models.decoder import Decoder
 from engine.models.files import fetch_weights
-from engine.models.llama import Llama
 from engine.runner import Runner
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -27,6 +27,18 @@ TINY = {
     "eos_token_id": 1,
     "pad_token_id": None,
 }
+MOE = {
+    "family": "qwen3_moe", "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 20,
+    "norm_topk_prob": True, "mlp_only_layers": [0],
+}  # fmt: skip
+GEMMA = {
+    "family": "gemma3_text", "num_hidden_layers": 4, "sliding_window": 24, "query_pre_attn_scalar": 40,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention", "sliding_attention"],
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+    },
+}  # fmt: skip
 
 
 def save_tiny(folder, family="llama", dtype=torch.float32, max_shard_size="1GB", **config):
@@ -52,7 +64,7 @@ def save_tiny(folder, family="llama", dtype=torch.float32, max_shard_size="1GB",
 def load_runner(folder, blocks=128, dtype=torch.float32, kernels=None):
     spec = read_spec(folder)
     kernels = kernels or choose_kernels(spec, CPU, dtype, 2, print)
-    model = Llama(spec, Checkpoint(fetch_weights(str(folder))), kernels)
+    model = Decoder(spec, Checkpoint(fetch_weights(str(folder))), kernels)
     cache = KVCache(spec, blocks, dtype, kernels.device)
     cache.storage.fill_(float("nan"))  # So that reading a slot which was never written shows.
     return Runner(model, cache)

@@ -135,7 +135,9 @@ class SimulatedWorker:
         assert len(sizes) == len(plan) and all(sizes.values())
         assert sum(sizes.values()) <= step.max_num_batched_tokens
         assert sum(size for size in sizes.values() if size > 1) <= step.max_batch_prefill_tokens
-        assert sum(stream.id not in sizes for stream in streams) <= preempted, "a stream was stalled"
+        stalled = sum(stream.id not in sizes for stream in streams)
+        assert stalled <= preempted or step.stages > 1, "a stream was stalled"
+        assert step.stages == 1 or all(chunk.token_ids != [PENDING] for chunk in plan)
         assert not (preempted and pool.kv_admission == "reserve")
         partial = [each for each in self.policy.prefill.running if each.remaining_tokens]
         assert len(partial) <= prefill.max_num_partial_prefills
@@ -152,9 +154,7 @@ class SimulatedWorker:
         users = Counter(block for each in holding for block in each.blocks[each.first_block :])
         assert users == {block: count for block, count in enumerate(scheduler.pool._users) if count}
         assert scheduler.pool.in_use == len(users) and scheduler.seated == len(holding)
-        in_transfer = {
-            block for queue in self.transfers.values() for each in queue for block in each.blocks or ()
-        }
+        in_transfer = {block for queue in self.transfers.values() for each in queue for block in each.blocks}
         assert in_transfer <= set(users), "a block was freed under a transfer"
         for each in holding if window else ():
             bound = BLOCK_SIZE + 2 * max(window, self.limits.step.max_batch_prefill_tokens)
@@ -238,7 +238,10 @@ class Simulation:
         self.empty_seats.remove(worker_id)
         role = worker_id.split("-")[0]
         self.workers[worker_id] = worker = SimulatedWorker(
-            worker_id, "colocated" if self.adaptive else role, self.limits, self.rng.choice([1, 2])
+            worker_id,
+            "colocated" if self.adaptive else role,
+            self.limits,
+            self.limits.step.stages if self.limits.step.stages > 1 else self.rng.choice([1, 2]),
         )
         self.router.add_worker(
             Member(worker_id, role, Ready(0, 0, "", 0, "", worker.policy.abilities, self.max_links))
@@ -249,7 +252,11 @@ class Simulation:
         self.router.unpause(handle)
 
     def exhaust_memory(self):
-        if stepping := [worker for worker in self.workers.values() if worker.steps and not worker.frozen]:
+        if stepping := [
+            worker
+            for worker in self.workers.values()
+            if worker.steps and not worker.frozen and worker.limits.step.stages == 1
+        ]:
             self.rng.choice(stepping).run_out_of_memory()
 
     def settle(self):
@@ -308,7 +315,7 @@ class Simulation:
         sender, receiver = self.ends[link][True], self.ends[link][False]
         sent, received = sender.transfers[link].popleft(), receiver.transfers[link].popleft()
         assert (sent.request_id, sent.block_count) == (received.request_id, received.block_count)
-        if received.blocks is not None:
+        if received.blocks:
             for source, target in zip(sent.blocks, received.blocks, strict=True):
                 receiver.memory[target] = sender.read(sent, source)
         for worker in (sender, receiver):
@@ -317,7 +324,7 @@ class Simulation:
     def _fail_transfer(self, worker, queue):
         transfer = queue.popleft()
         if self.ends[transfer.link_id][False] is worker:
-            for block in transfer.blocks or ():
+            for block in transfer.blocks:
                 worker.memory[block] = ["half-written"] * BLOCK_SIZE
         worker.handle(TransferEnded(transfer.request_id, None), self.now)
 

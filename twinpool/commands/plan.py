@@ -28,10 +28,13 @@ _SHOWN = (
     "mode",
     "early_refusal",
     "prefill_workers",
+    "tensor_parallel_size",
+    "pipeline_parallel_size",
     "max_num_batched_tokens",
     "max_num_seqs",
     "max_model_len",
 )
+_TARGETS = {"ttft_slo_ms": 2000.0, "itl_slo_ms": 50.0}  # Unless given, those of a GPU server.
 _HARDWARE = click.Choice(["a100", "h100", "h200", "l40s"], case_sensitive=False)
 _LINKS = click.Choice(["nvlink", "pcie", "infiniband", "ethernet"], case_sensitive=False)
 _HUB_NAMES = {
@@ -50,7 +53,7 @@ _HUB_NAMES = {
 @click.option(
     "--link", type=_LINKS, help="[unset: the GPU's own up to 8 GPUs and InfiniBand beyond, or the profile's]"
 )
-@click.option("--gpus", type=click.IntRange(1, 1024), metavar="N", help="Workers to lay out.")
+@click.option("--gpus", type=click.IntRange(1, 1024), metavar="N", help="GPUs to lay out.")
 @click.option(
     "--rate",
     type=Number(),
@@ -83,30 +86,35 @@ def plan(
     from cluster.layout import Wishes
     from cluster.worker_config import Knobs
     from engine.host import usable_cores
+    from engine.parallel import Parallel
     from twinpool.load.report import Targets
     from twinpool.planning import planner
     from twinpool.planning.answer import Answer
     from twinpool.planning.hardware import from_data_sheet, link_bytes_per_s
     from twinpool.planning.profile import Profile
+    from twinpool.planning.question import MAX_SIMULATED, Question
+    from twinpool.planning.simulator import Deployment
     from twinpool.written import check_writable, given_settings
 
-    gpus = gpus or settings.part(Wishes).count
+    wishes = settings.part(Wishes)
+    gpus = gpus or (wishes.count and Deployment(wishes, Knobs()).gpus)
     for wanted, given in (
         ("either --hardware or --profile", bool(hardware) != bool(profile)),
         ("--gpus or --rate", gpus or rate),
-        ("--ttft-slo-ms and --itl-slo-ms", settings.ttft_slo_ms and settings.itl_slo_ms),
-        ("--trace, or --input-tokens and --output-tokens", options["trace"] or options["input_tokens"]),
     ):
         if not given:
             raise click.UsageError(f"give {wanted}")
+    settings = settings.model_copy(
+        update={name: ms for name, ms in _TARGETS.items() if not getattr(settings, name)}
+    )
     values = output.with_name(f"{output.stem}-values.yaml")
     for path in (output, values):
         check_writable(path)
     workload = workload_from(options, made_up_requests=2000)
-    if not 1 < len(workload.items) <= planner.MAX_SIMULATED:
+    if not 1 < len(workload.items) <= MAX_SIMULATED:
         raise SetupError(
             f"the workload has {len(workload.items):,} request(s); "
-            f"take 2 to {planner.MAX_SIMULATED:,} with --requests"
+            f"take 2 to {MAX_SIMULATED:,} with --requests"
         )
     measured, spec = Profile.read(profile) if profile else None, _spec(settings)
     if measured and measured.spec != spec:
@@ -118,28 +126,34 @@ def plan(
             basis=f"{measured.basis}, and {link}'s data sheet",
         )
 
-    def question_for(workers: int) -> planner.Question:
-        costs = measured or from_data_sheet(spec, hardware or "", link, workers)
-        prefill = settings.prefill_workers or (
-            workers - settings.decode_workers if settings.decode_workers else None
+    def question_for(gpus: int) -> Question:
+        def costs(shape: Parallel) -> Profile:
+            if measured and measured.parallel != shape:
+                raise SetupError(f"{profile} is of {measured.parallel} workers, and not of {shape}")
+            return measured or from_data_sheet(spec, hardware or "", link, gpus, shape)
+
+        targets, pools = (
+            Targets(settings.ttft_slo_ms, settings.itl_slo_ms),
+            (wishes.prefill_workers, wishes.decode_workers),
         )
-        targets = Targets(settings.ttft_slo_ms, settings.itl_slo_ms)
-        return planner.Question(
-            costs, workload, targets, settings.part(Knobs), settings.mode, prefill, settings.refuses_early
+        question = Question(
+            {}, workload, targets, settings.part(Knobs), settings.mode, *pools, settings.refuses_early
         )
+        sized = any(name.endswith("parallel_size") for name in settings.model_fields_set)
+        return question.with_shapes(spec, costs, wishes if sized else None)
 
     with closing(planner.Planner(usable_cores())) as searcher:
-        workers = gpus or searcher.fewest_workers(question_for, rate or 0)
-        if not workers:
+        count = gpus or searcher.fewest_gpus(question_for, rate or 0)
+        if not count:
             raise SetupError(
-                f"no number of GPUs up to {planner.MAX_WORKERS} meets the targets at {rate:g} a second; "
+                f"no number of GPUs up to {planner.MAX_GPUS} meets the targets at {rate:g} a second; "
                 "with --gpus, the table shows which target is missed"
             )
-        question = question_for(workers)
-        answer = Answer(question, workers, searcher.rank(question, workers, rate if gpus else None))
+        question = question_for(count)
+        answer = Answer(question, count, searcher.rank(question, count, rate if gpus else None))
     if not answer.candidates:
-        raise SetupError(f"{workers} GPU(s) cannot be divided into those pools")
-    lead = "" if gpus else f"The fewest GPUs for {rate:g} requests a second: {workers}.\n"
+        raise SetupError(f"{count} GPU(s) cannot be divided into those workers")
+    lead = "" if gpus else f"The fewest GPUs for {rate:g} requests a second: {count}.\n"
     click.echo(json.dumps(answer.as_json(), indent=2) if options["as_json"] else lead + answer.text())
     if answer.candidates[0].goodput_rps != 0:
         real = (

@@ -4,20 +4,25 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from cluster.layout import Wishes
+from cluster.messages import Role
 from twinpool.load.report import table
-from twinpool.planning.planner import MAX_SIMULATED, PRECISION, Candidate, Question
+from twinpool.planning.hardware import GPUS_PER_NODE
+from twinpool.planning.planner import PRECISION, Candidate
+from twinpool.planning.question import MAX_SIMULATED, Question
 from twinpool.planning.simulator import limits_of
 from twinpool.written import write_yaml
 
 FRONT_END_TOKENS_PER_S = 20_000  # What docs/performance.md shows one to carry.
 _CHART_OWNS = ("host", "port", "grpc-port", "shutdown-grace-s", "launcher")
+_POOLS: tuple[Role, ...] = ("prefill", "decode")
 _COUNTS = ("workers", "min-workers", "max-workers", "prefill-workers", "decode-workers")
 
 
 @dataclasses.dataclass(frozen=True)
 class Answer:
     question: Question
-    workers: int
+    gpus: int
     candidates: list[Candidate]  # Best first.
 
     @property
@@ -46,19 +51,21 @@ class Answer:
         return notes
 
     def as_json(self) -> dict[str, Any]:
-        profile = self.question.profile
+        profile = self.question.profile_of(self.candidates[0].deployment)
         return {
             "simulated": True,
             "costs": {"measured": profile.measured, "basis": profile.basis},
             "workload": self.question.workload.describe(),
-            "gpus": self.workers,
+            "gpus": self.gpus,
             "notes": self.notes,
             "candidates": [
                 {
                     "mode": (wishes := each.deployment.wishes).mode,
-                    "workers": self.workers,
+                    "workers": wishes.count,
+                    "gpus": each.deployment.gpus,
                     "prefill_workers": wishes.prefill_workers or 0,
                     "decode_workers": wishes.decode_workers or 0,
+                    **_pool_shapes(wishes),
                     "max_num_batched_tokens": self._budget(each),
                     "goodput_rps": each.goodput_rps,
                     "rate_rps": each.rate_rps,
@@ -69,7 +76,7 @@ class Answer:
         }
 
     def text(self) -> str:
-        searched = self.candidates[0].goodput_rps is not None
+        searched, targets = self.candidates[0].goodput_rps is not None, self.question.targets
         rows = [
             [
                 "layout",
@@ -97,8 +104,9 @@ class Answer:
                 ]
             )
         lines = [
-            f"Simulated, with costs from {self.question.profile.basis}.",
+            f"Simulated, with costs from {self.question.profile_of(self.candidates[0].deployment).basis}.",
             f"Workload: {self.question.workload.describe()}.",
+            f"Targets: {targets.ttft_slo_ms:g} ms to the first token, {targets.itl_slo_ms:g} for a gap.",
         ]
         precision = [f"goodput is found to within {PRECISION:.0%}, so closer layouts are tied"] * searched
         return "\n".join(
@@ -107,16 +115,22 @@ class Answer:
 
     def write(self, config: Path, values: Path, given: dict[str, Any]) -> None:
         """`given` are the user's own settings, which the winner's are added to."""
-        best, profile = self.candidates[0], self.question.profile
+        best = self.candidates[0]
+        profile = self.question.profile_of(best.deployment)
         wishes, budget = best.deployment.wishes, best.deployment.knobs.max_num_batched_tokens
         pools = {"prefill": wishes.prefill_workers, "decode": wishes.decode_workers}
-        settings = {name: value for name, value in given.items() if name not in _COUNTS} | {
+        settings = {
+            name: value
+            for name, value in given.items()
+            if name not in _COUNTS and not name.endswith("parallel-size")
+        } | {
             "mode": wishes.mode,
             "early-refusal": best.deployment.early_refusal,
         }
         settings |= {"max-num-batched-tokens": budget} if budget else {}
+        settings |= _shape_settings(wishes)
         counts = {f"{role}-workers": size for role, size in pools.items() if size} or {
-            "workers": self.workers
+            "workers": wishes.count or 1
         }
         remark = (
             f"{self._name(best)}: {best.summary.attainment:.0%} of requests meet the targets at "
@@ -124,26 +138,51 @@ class Answer:
         )
         write_yaml(config, "plan", remark, settings | counts)
 
-        shape = {"cpus": 8, "memory": "48Gi", "gpus": 1} if profile.gpu_bytes else {}
+        def pod(gpus: int) -> dict[str, Any]:
+            return {"cpus": 8 * gpus, "memory": f"{48 * gpus}Gi", "gpus": gpus} if profile.gpu_bytes else {}
+
         chart: dict[str, Any] = {
             "settings": {name: value for name, value in settings.items() if name not in _CHART_OWNS}
         }
-        if self.workers == 1:
-            chart |= {"topology": "single-node", "frontEnd": shape}
-        else:  # With no prefill group, auto starts colocated, and colocated workers take no notice of roles.
-            sizes = pools if wishes.prefill_workers else {"prefill": 0, "decode": self.workers}
-            groups = {role: {"replicas": size, **shape} for role, size in sizes.items()}
+        if wishes.count == 1 and best.deployment.gpus <= GPUS_PER_NODE:
+            chart |= {"topology": "single-node", "frontEnd": pod(best.deployment.gpus)}
+        else:  # With no prefill group auto starts colocated, and colocated workers take no notice of roles.
+            sizes = (wishes.prefill_workers or 0, wishes.decode_workers or wishes.count or 1)
+            groups = {
+                role: {"replicas": size * wishes.parallel(role).pipeline, **pod(wishes.parallel(role).tensor)}
+                for role, size in zip(_POOLS, sizes, strict=True)
+            }
             chart |= {"topology": "cluster", "workerGroups": groups}
         write_yaml(values, "plan", remark, chart)
 
     def _name(self, candidate: Candidate) -> str:
         wishes = candidate.deployment.wishes
+        reading, writing = (
+            f" ({wishes.parallel(role)})" * (candidate.deployment.gpus != wishes.count) for role in _POOLS
+        )
         if wishes.mode != "disaggregated":
-            return f"{self.workers} {wishes.mode}"
-        return f"{wishes.prefill_workers} prefill + {wishes.decode_workers} decode"
+            return f"{wishes.count} {wishes.mode}{writing}"
+        return f"{wishes.prefill_workers} prefill{reading} + {wishes.decode_workers} decode{writing}"
 
     def _budget(self, candidate: Candidate) -> int:
-        role: Any = "prefill" if candidate.deployment.wishes.mode == "disaggregated" else "colocated"
-        return limits_of(self.question.profile, candidate.deployment.knobs, role)[
-            0
-        ].step.max_num_batched_tokens
+        deployment = candidate.deployment
+        role: Role = "prefill" if deployment.wishes.mode == "disaggregated" else "colocated"
+        limits, _ = limits_of(self.question.profile_of(deployment, role), deployment.knobs, role)
+        return limits.step.max_num_batched_tokens
+
+
+def _pool_shapes(wishes: Wishes) -> dict[str, int]:
+    return {
+        f"{role}_{kind}_parallel_size": size
+        for role in _POOLS
+        for kind, size in dataclasses.asdict(wishes.parallel(role)).items()
+    }
+
+
+def _shape_settings(wishes: Wishes) -> dict[str, int]:
+    """As few as say it."""
+    sizes = {
+        name if wishes.shapes_differ else name.split("_", 1)[1]: size
+        for name, size in _pool_shapes(wishes).items()
+    }
+    return {name.replace("_", "-"): size for name, size in sizes.items() if size > 1}

@@ -1,10 +1,12 @@
 """A profile from a GPU's data sheet, for planning with no GPU. Nothing here has been measured."""
 
+import math
 from dataclasses import dataclass
 
 from cluster.messages import StepTimed
-from engine.errors import SetupError
+from engine.errors import SetupError, ShortOfMemoryError
 from engine.models.spec import ModelSpec
+from engine.parallel import WHOLE, Parallel, Share
 from engine.scheduling.cost import CostModel, Shape
 from twinpool.planning.profile import Profile, StepPrices
 
@@ -14,6 +16,7 @@ _VALUE_BYTES = 2
 # The shares of each ceiling that are assumed to be reached.
 MEMORY_EFFICIENCY, MATRIX_EFFICIENCY, ATTENTION_EFFICIENCY, LINK_EFFICIENCY = 0.75, 0.6, 0.4, 0.7
 _STEP_OVERHEAD_S, _SEQUENCE_OVERHEAD_S, _REQUEST_S = 0.0005, 5e-6, 0.003
+_EXCHANGE_S = 1e-5  # What a sum over the parts, or a hop between stages, takes besides its bytes.
 _USABLE_MEMORY, _WORKING_BYTES = 0.9, 4 * _GIB  # The latter for activations, graphs, links and CUDA.
 
 
@@ -50,30 +53,49 @@ def link_bytes_per_s(link: str, gpu: str | None) -> float:
     return LINK_EFFICIENCY * LINKS[name]
 
 
-def from_data_sheet(spec: ModelSpec, hardware: str, link: str | None, gpus: int) -> Profile:
-    gpu = GPUS[hardware]
+def from_data_sheet(
+    spec: ModelSpec, hardware: str, link: str | None, gpus: int, parallel: Parallel = WHOLE
+) -> Profile:
+    """A step's price is its time through all stages."""
+    gpu, parts = GPUS[hardware], parallel.tensor
     link = link or ("infiniband" if gpus > GPUS_PER_NODE else gpu.link)
-    width, table = spec.heads * spec.head_dim, spec.vocab_size * spec.hidden_size
-    per_layer = spec.hidden_size * (
-        2 * width + 2 * spec.kv_heads * spec.head_dim + 3 * spec.intermediate_size
-    )
-    body, kv_bytes = spec.layers * per_layer, _VALUE_BYTES * spec.kv_values_per_token
-    weight_bytes = _VALUE_BYTES * (body + table * (1 if spec.tied_embeddings else 2))
-    kv_tokens = int(_USABLE_MEMORY * gpu.memory_gib * _GIB - weight_bytes - _WORKING_BYTES) // kv_bytes
-    if kv_tokens < 1024:
-        raise SetupError(
-            f"the model's {weight_bytes / _GIB:.0f} GiB of weights leave no room on one {gpu.name}, and a "
-            "worker cannot span several GPUs"
+    table, speed = spec.vocab_size * spec.hidden_size, link_bytes_per_s(link, hardware)
+    weight_bytes = _VALUE_BYTES * (_weights_read(spec, math.inf) + table * (1 if spec.tied_embeddings else 2))
+    rank_kv_bytes = _VALUE_BYTES * Share(spec, parallel).spec.kv_values_per_token
+    room = _USABLE_MEMORY * gpu.memory_gib * _GIB - weight_bytes / parallel.ranks - _WORKING_BYTES
+    if (kv_tokens := int(room) // rank_kv_bytes) < 1024:
+        raise ShortOfMemoryError(
+            f"the model's {weight_bytes / _GIB:.0f} GiB of weights leave no room on {parallel.ranks} "
+            f"{gpu.name}; a worker needs more GPUs"
         )
     bandwidth, rate = MEMORY_EFFICIENCY * gpu.bytes_per_s, MATRIX_EFFICIENCY * gpu.flops
-    reading_s, token_s = _VALUE_BYTES * (body + table) / bandwidth, 2 * body / rate
-    ridge = max(2, round(reading_s / token_s))
+    # A layer has two sums over the parts, each around a ring, and a stage passes its result on.
+    row_bytes, sums, hops = (
+        _VALUE_BYTES * spec.hidden_size,
+        2 * spec.layers * (parts > 1),
+        parallel.pipeline - 1,
+    )
+    crossing_s = row_bytes * (
+        sums * 2 * (1 - 1 / parts) / link_bytes_per_s(gpu.link, hardware) + hops / speed
+    )
+    token_s = 2 * _weights_read(spec, 1) / rate / parts
+
+    def reading_s(tokens: float) -> float:
+        return _VALUE_BYTES * (_weights_read(spec, tokens) + table) / bandwidth / parts
+
+    ridge = max(2, round(reading_s(math.inf) / token_s))
+    knots = (
+        *(each for each in (1, 4, 16, 64) if each == 1 or (spec.experts and each < ridge)),
+        ridge,
+        2 * ridge,
+    )
+    fixed_s = _STEP_OVERHEAD_S * parallel.pipeline + _EXCHANGE_S * (sums + hops)
     prices = StepPrices(
-        (1, ridge, 2 * ridge),
-        tuple(_STEP_OVERHEAD_S + each * reading_s for each in (1, 1, 2)),
-        sequence_s=_SEQUENCE_OVERHEAD_S + 2 * table / rate,
-        context_s=kv_bytes / bandwidth,
-        pair_s=4 * spec.layers * width / (ATTENTION_EFFICIENCY * gpu.flops),
+        knots,
+        tuple(fixed_s + reading_s(each) * max(1, each / ridge) + crossing_s * each for each in knots),
+        sequence_s=_SEQUENCE_OVERHEAD_S + 2 * table / rate / parts,
+        context_s=rank_kv_bytes * parallel.pipeline / bandwidth,
+        pair_s=4 * spec.layers * spec.heads * spec.head_dim / (ATTENTION_EFFICIENCY * gpu.flops) / parts,
     )
     basis = (
         f"the {gpu.name}'s data sheet, not measured: {MEMORY_EFFICIENCY:.0%} of its memory bandwidth, "
@@ -81,17 +103,26 @@ def from_data_sheet(spec: ModelSpec, hardware: str, link: str | None, gpus: int)
         f"{LINK_EFFICIENCY:.0%} of {link}"
     )
     belief = CostModel.fit((shape, prices.of(StepTimed.of(shape, 0.0))) for shape in _SHAPES)
-    speed = link_bytes_per_s(link, hardware)
     return Profile(
         basis,
         False,
         spec,
         int(gpu.memory_gib * _GIB),
         kv_tokens,
-        kv_bytes,
+        _VALUE_BYTES * spec.kv_values_per_token,
         prices,
         (1.0,),
         belief,
         _REQUEST_S,
         speed,
+        parallel,
     )
+
+
+def _weights_read(spec: ModelSpec, tokens: float) -> float:
+    """Of the layers, in a step of so many tokens, if each chooses its experts at random."""
+    inner = spec.layers * float(spec.intermediate_size)
+    if experts := spec.experts:
+        used = experts.count * (1 - (1 - experts.per_token / experts.count) ** tokens)
+        inner += len(experts.layers) * (used * experts.intermediate_size - spec.intermediate_size)
+    return spec.hidden_size * (2 * spec.layers * (spec.heads + spec.kv_heads) * spec.head_dim + 3 * inner)

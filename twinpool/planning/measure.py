@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from statistics import median
 
+from cluster.layout import Wishes
 from cluster.messages import Machine, Ready
 from engine.errors import SetupError
 from engine.scheduling.blocks import BLOCK_SIZE
@@ -27,6 +28,8 @@ _TURNS = 2  # Each phase is run this many times, so that a drift in speed does n
 
 
 def measure(settings: Settings, seconds: float) -> Profile:
+    if settings.part(Wishes).shapes_differ:
+        raise SetupError("a profile is of one shape of worker; give the same parallel sizes for both pools")
     settings = settings.model_copy(update=OWN_USE)
     with open_runtime(settings) as runtime:
         profile = asyncio.run(_time_steps(runtime, settings, seconds))
@@ -82,6 +85,7 @@ async def _time_steps(runtime: Runtime, settings: Settings, seconds: float) -> P
         belief=machine.cost,
         request_s=max(0.0, request_s),
         link_bytes_per_s=math.inf,  # Measured once the workers have gone.
+        parallel=ready.parallel,
     )
 
 

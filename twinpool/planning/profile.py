@@ -12,6 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from cluster.messages import StepTimed
 from engine.errors import SetupError
 from engine.models.spec import ModelSpec
+from engine.parallel import WHOLE, Parallel
 from engine.scheduling.cost import CostModel
 
 PROFILE_FORMAT = 1
@@ -81,7 +82,8 @@ class Profile:
     noise: tuple[float, ...]  # Equally likely ratios of a step's time to its price.
     belief: CostModel  # What the workers size their steps by.
     request_s: float  # What the front end adds to a first token.
-    link_bytes_per_s: float
+    link_bytes_per_s: float  # Of one rank.
+    parallel: Parallel = WHOLE
 
     def text(self) -> str:
         return json.dumps({"format": PROFILE_FORMAT, **_PROFILE.dump_python(self, mode="json")}) + "\n"
@@ -109,7 +111,14 @@ class Profile:
             a < b for a, b in pairwise(prices.tokens)
         )
         costs = (*prices.seconds, prices.sequence_s, prices.context_s, prices.pair_s, self.request_s)
-        sizes = (self.kv_tokens, self.kv_bytes_per_token, self.link_bytes_per_s, *(self.noise or (0,)))
+        sizes = (
+            self.kv_tokens,
+            self.kv_bytes_per_token,
+            self.link_bytes_per_s,
+            self.parallel.tensor,
+            self.parallel.pipeline,
+            *(self.noise or (0,)),
+        )
         valid = all(0 <= each < np.inf for each in costs) and all(0 < each < np.inf for each in sizes)
         rising = all(a <= b for a, b in pairwise(prices.seconds))
         return curve and valid and rising and prices.step_s(1, 1, 1, 1) > 0 and self.belief.is_plausible()

@@ -17,7 +17,7 @@ from typing import Any
 from cluster.balancer import Balancer
 from cluster.layout import Layout, Node, Seat, Wishes, plan_layout
 from cluster.limits import Derivation
-from cluster.messages import Command, Ready, Role, Started, Status
+from cluster.messages import Command, Gather, Ready, Role, Started, Status
 from cluster.placement import Aims
 from cluster.records import Member, Timeline
 from cluster.router import Deliver, Router, Send
@@ -50,6 +50,15 @@ class Deployment:
     early_refusal: bool = False
     prefix_aware: bool = True
 
+    @property
+    def gpus(self) -> int:
+        wishes = self.wishes
+        prefill = wishes.prefill_workers or 0
+        return (
+            prefill * wishes.parallel("prefill").ranks
+            + ((wishes.count or 1) - prefill) * wishes.parallel("decode").ranks
+        )
+
 
 @dataclass(slots=True)
 class _Client:
@@ -65,7 +74,10 @@ class _Worker:
     member: Member
     policy: WorkerPolicy
     decode: CoastingDecodeRole
-    step_ends_s: float | None = None  # None between steps.
+    profile: Profile
+    streams_s: Callable[[int], float]  # A step of decodes, without their contexts.
+    stages_free_s: list[float]
+    steps: int = 0  # Under way.
     late_steps: int = 0
     alarm_s: float | None = None
     port_free_s: float = 0.0
@@ -76,7 +88,11 @@ def limits_of(profile: Profile, knobs: Knobs, role: Role) -> tuple[WorkerLimits,
     """As a real worker derives them, with the longest request."""
     tokens = knobs.max_batch_total_tokens or profile.kv_tokens
     derivation = Derivation(
-        replace(knobs, max_batch_total_tokens=tokens), profile.spec, role, profile.gpu_bytes
+        replace(knobs, max_batch_total_tokens=tokens),
+        profile.spec,
+        role,
+        profile.gpu_bytes,
+        profile.parallel.pipeline,
     )
     room = MemoryBudget((tokens + BLOCK_SIZE) * profile.kv_bytes_per_token, 0, 0, 0, 0, 0, utilization=1.0)
     step = derivation.step_limits(profile.belief)
@@ -85,15 +101,17 @@ def limits_of(profile: Profile, knobs: Knobs, role: Role) -> tuple[WorkerLimits,
     ), derivation.max_model_len
 
 
-def _nodes(workers: int) -> list[Node]:
+def _nodes(gpus: int) -> list[Node]:
     return [
-        Node(str(first), str(first), 1, GPUS_PER_NODE, not first)
-        for first in range(0, workers, GPUS_PER_NODE)
+        Node(str(first), str(first), 1, GPUS_PER_NODE, not first) for first in range(0, gpus, GPUS_PER_NODE)
     ]
 
 
 class Simulation:
-    """`exact` gives up both shortcuts: coasting, and blocks larger than the real ones."""
+    """`exact` gives up both shortcuts: coasting, and blocks larger than the real ones.
+
+    `prefill_profile` is for a prefill pool of another shape.
+    """
 
     def __init__(
         self,
@@ -102,6 +120,7 @@ class Simulation:
         workload: Workload,
         targets: Targets,
         exact: bool = False,
+        prefill_profile: Profile | None = None,
     ) -> None:
         self._profile, self._items, self._exact = profile, workload.items, exact
         self._router, self._tally, self._rng = Router(), Tally(targets), random.Random(0)
@@ -112,13 +131,11 @@ class Simulation:
         self._stirred: dict[_Worker, None] = {}
         self._shares_text = any(item.block_ids for item in workload.items)
         self._max_model_len, self._quick_s = math.inf, _QUICK * (deployment.knobs.itl_slo_ms or 0) / 1000
-        self._streams_s = cache(lambda streams: profile.prices.step_s(streams, streams, 0, 0))
-        self._context_s = profile.prices.context_s + profile.prices.pair_s
         mean_tokens = sum(workload.mean_tokens)
         coarse = not exact and not profile.spec.sliding_window
         doublings = int(math.log2(max(1, mean_tokens / _BLOCKS_PER_REQUEST / BLOCK_SIZE))) * coarse
         self._block_size = min(BLOCK_SIZE << doublings, 256)
-        layout = plan_layout(deployment.wishes, _nodes(deployment.wishes.count or 1), fill=False)
+        layout = plan_layout(deployment.wishes, _nodes(deployment.gpus), fill=False)
         self._router.placer.aims = Aims(
             (targets.ttft_slo_ms or math.inf) / 1000 - profile.request_s,
             layout.adaptive,
@@ -128,7 +145,9 @@ class Simulation:
         self.balancer = Balancer(self._router)
         self._refusing, self._connect_s = deployment.early_refusal, 0.0
         for seat in layout.seats:
-            self._add_worker(seat, layout, deployment.knobs)
+            self._add_worker(
+                seat, layout, deployment.knobs, (seat.role == "prefill" and prefill_profile) or profile
+            )
         self._settle()
         self._run_until(0.0)
         self._connect_s = _CONNECT_S
@@ -149,9 +168,9 @@ class Simulation:
             self._run_until(math.inf)
         return self._tally.summary(self._now_s)
 
-    def _add_worker(self, seat: Seat, layout: Layout, knobs: Knobs) -> None:
+    def _add_worker(self, seat: Seat, layout: Layout, knobs: Knobs, profile: Profile) -> None:
         role, links = layout.built_as(seat), layout.links_of(seat)
-        limits, longest = limits_of(self._profile, knobs, role)
+        limits, longest = limits_of(profile, knobs, role)
         pool = replace(
             limits.pool,
             block_size=self._block_size,
@@ -160,11 +179,14 @@ class Simulation:
         )
         fits = math.inf if pool.sliding_window else pool.kv_blocks * pool.block_size
         self._max_model_len = min(self._max_model_len, longest, fits)
-        policy = WorkerPolicy(role, replace(limits, pool=pool), self._profile.belief, CoastingDecodeRole)
+        policy = WorkerPolicy(role, replace(limits, pool=pool), profile.belief, CoastingDecodeRole)
         assert isinstance(policy.decode, CoastingDecodeRole)
         ready = Ready(pool.kv_blocks, longest, "", 0, "", policy.abilities, links)
         member = Member(seat.worker_id, seat.role, ready, seat.node.id if seat.node else "")
-        worker = self._workers[member.id] = _Worker(member, policy, policy.decode)
+        streams_s = cache(lambda streams: profile.prices.step_s(streams, streams, 0, 0))
+        worker = self._workers[member.id] = _Worker(
+            member, policy, policy.decode, profile, streams_s, [0.0] * profile.parallel.pipeline
+        )
         policy.decode.on_wake = lambda sequence, tokens: self._woken(worker, sequence, tokens)
         self._router.add_worker(member)
 
@@ -200,7 +222,7 @@ class Simulation:
                 return
             stirred, self._stirred = self._stirred, {}
             for worker in stirred:
-                if worker.step_ends_s is None:
+                for _ in range(len(worker.stages_free_s) - worker.steps):
                     self._start_step(worker)
                 self._flush(worker)
 
@@ -242,7 +264,7 @@ class Simulation:
         if isinstance(command, Connect):
             up_s = self._now_s + self._connect_s
             self._at(up_s, self._router.handle, worker.member.id, LinkUp(command.link_id), up_s)
-        elif not isinstance(command, Disconnect):
+        elif not isinstance(command, Disconnect | Gather):
             worker.policy.handle(command, self._now_s)
             self._stirred[worker] = None
 
@@ -272,28 +294,35 @@ class Simulation:
             tokens, context = tokens + size, context + chunk.position + size
             pairs += size * (chunk.position + (size + 1) / 2)
         self._run_step(
-            worker, plan, self._profile.prices.step_s(sequences + len(plan), tokens, context, pairs)
+            worker, plan, worker.profile.prices.step_s(sequences + len(plan), tokens, context, pairs)
         )
 
     def _coast_on(self, worker: _Worker) -> bool:
         decode = worker.decode
         if not (worker.policy.prefill.is_idle and decode.coast_on()):
             return False
+        prices = worker.profile.prices
         self._run_step(
-            worker, [], self._streams_s(len(decode.coasting)) + self._context_s * decode.context_tokens
+            worker,
+            [],
+            worker.streams_s(len(decode.coasting))
+            + (prices.context_s + prices.pair_s) * decode.context_tokens,
         )
         return True
 
     def _run_step(self, worker: _Worker, plan: Plan, step_s: float) -> None:
         if self._profile.measured:
             step_s *= self._rng.choice(self._profile.noise)
-        worker.step_ends_s = ends_s = self._now_s + step_s
+        ends_s, free_s = self._now_s, worker.stages_free_s
+        for stage in range(len(free_s)):
+            free_s[stage] = ends_s = max(ends_s, free_s[stage]) + step_s / len(free_s)
+        worker.steps += 1
         worker.decode.step += 1
         heapq.heappush(self._agenda, (ends_s, next(self._order), self._end_step, (worker, plan, step_s)))
 
     def _end_step(self, worker: _Worker, plan: Plan, step_s: float) -> None:
         policy, decode = worker.policy, worker.decode
-        worker.step_ends_s = None
+        worker.steps -= 1
         if streams := len(decode.coasting):
             worker.late_steps += self._tally.add_gap(step_s, streams)
             worker.member.load_tokens += streams
@@ -308,7 +337,7 @@ class Simulation:
         drawn = {chunk.request_id for chunk in plan if chunk.sampling}
         policy.commit([_SAMPLE] * len(drawn), step_s, self._now_s)
         for sequence in [each for each in decode.running if each.id in drawn]:
-            if not self._exact and decode.coast(sequence):
+            if not self._exact and len(worker.stages_free_s) == 1 and decode.coast(sequence):
                 self._clients[sequence.request.arrival].late_gaps -= worker.late_steps
         self._stirred[worker] = None
 
@@ -331,11 +360,12 @@ class Simulation:
         sender = self._workers[link.sender]
         queue = sender.transfers.setdefault(link.id, deque())
         if worker is sender:  # The receiver hears of it next.
-            queue.append((transfer, (worker.step_ends_s or 0.0) if transfer.during_step else 0.0))
+            queue.append((transfer, worker.stages_free_s[-1] if transfer.during_step else 0.0))
             return
         sent, written_s = queue.popleft()
         size_bytes = sent.block_count * self._block_size * self._profile.kv_bytes_per_token
-        moving_s = size_bytes / self._profile.link_bytes_per_s
+        lanes = min(end.profile.parallel.ranks for end in (sender, worker))
+        moving_s = size_bytes / (lanes * self._profile.link_bytes_per_s)
         for end in (sender, worker):
             end.port_free_s = max(end.port_free_s, self._now_s) + moving_s
         ends_s = max(sender.port_free_s, worker.port_free_s, written_s + moving_s / LAYER_GROUPS)

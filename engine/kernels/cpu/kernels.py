@@ -77,7 +77,13 @@ class CpuKernels(ReferenceKernels):
         return project
 
     def run_layers(
-        self, layers: Sequence[Layer], hidden: torch.Tensor, batch: Batch, rope: torch.Tensor, cache: KVCache
+        self,
+        layers: Sequence[Layer],
+        hidden: torch.Tensor,
+        batch: Batch,
+        rope: torch.Tensor,
+        cache: KVCache,
+        replayable: bool = True,
     ) -> None:
         tables, tasks = batch.block_tables.numpy(), attention.split_into_tasks(batch.chunks)
         step = (rope.numpy(), batch.slots.numpy(), tables, tasks, _bits(cache.keys), _bits(cache.values))
@@ -96,7 +102,7 @@ class CpuKernels(ReferenceKernels):
             return out
 
         # A graph keeps its calls in a typed list, so their weights must be of one type.
-        record = len(hidden) <= _GRAPH_ROWS and len(self._weight_types) == 1
+        record = replayable and len(hidden) <= _GRAPH_ROWS and len(self._weight_types) == 1
         self._recording = [] if record else None
         own = hidden.clone() if record else hidden
         try:

@@ -36,7 +36,13 @@ class TritonKernels(ReferenceKernels):
         return project
 
     def run_layers(
-        self, layers: Sequence[Layer], hidden: torch.Tensor, batch: Batch, rope: torch.Tensor, cache: KVCache
+        self,
+        layers: Sequence[Layer],
+        hidden: torch.Tensor,
+        batch: Batch,
+        rope: torch.Tensor,
+        cache: KVCache,
+        replayable: bool = True,
     ) -> None:
         spec = cache.spec
         tiling = attention.Tiling.of(batch, spec.heads // spec.kv_heads, spec.head_dim, hidden.dtype)

@@ -44,12 +44,12 @@ def gate(gate_up: torch.Tensor) -> torch.Tensor:
 @triton.jit(do_not_specialize=["half_stride", "layer_stride", "layers"])
 def _copy_blocks(
     cache, piece, ids, half_stride: tl.int64, layer_stride: tl.int64, layers,
-    SIZE: tl.constexpr, TILE: tl.constexpr, GATHER: tl.constexpr,
+    STRIDE: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr, GATHER: tl.constexpr,
 ) -> None:  # fmt: skip
     index, plane = tl.program_id(0), tl.program_id(1).to(tl.int64)
     start = plane // layers * half_stride + plane % layers * layer_stride + tl.load(ids + index)
     within = tl.program_id(2) * TILE + tl.arange(0, TILE)
-    scattered = cache + start * SIZE + within
+    scattered = cache + start * STRIDE + within
     packed = piece + (plane * tl.num_programs(0) + index) * SIZE + within
     if GATHER:
         tl.store(packed, tl.load(scattered, within < SIZE), within < SIZE)
@@ -59,7 +59,7 @@ def _copy_blocks(
 
 def copy_blocks(cache: torch.Tensor, ids: torch.Tensor, piece: torch.Tensor, gather: bool) -> None:
     """Between `cache`, [2, layers, blocks, ...], and the contiguous `piece`, [2, layers, len(ids), ...]."""
-    layers, size = cache.shape[1], cache.stride(2)
+    layers, stride, size = cache.shape[1], cache.stride(2), cache.shape[3:].numel()
     grid = (len(ids), 2 * layers, triton.cdiv(size, 4 * _TILE))
-    strides = (cache.stride(0) // size, cache.stride(1) // size)  # In blocks.
-    _copy_blocks[grid](cache, piece, ids, *strides, layers, size, 4 * _TILE, gather)
+    strides = (cache.stride(0) // stride, cache.stride(1) // stride)  # In blocks.
+    _copy_blocks[grid](cache, piece, ids, *strides, layers, stride, size, 4 * _TILE, gather)

@@ -15,6 +15,7 @@ from twinpool.load.report import Targets
 from twinpool.load.workload import of_lengths
 from twinpool.planning import planner
 from twinpool.planning.hardware import from_data_sheet
+from twinpool.planning.question import Question
 from twinpool.planning.simulator import Deployment
 from twinpool.settings_sources import load_settings
 
@@ -27,8 +28,8 @@ def plan(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("engine.host.usable_cores", lambda: 1)
 
-    def plan(line):
-        cli.plan.main(f"llama-3.1-8b {line}".split(), standalone_mode=False)
+    def plan(line, model="llama-3.1-8b"):
+        cli.plan.main(f"{model} {line}".split(), standalone_mode=False)
         printed = capsys.readouterr().out
         return json.loads(printed) if "--json" in line else printed
 
@@ -42,7 +43,12 @@ def test_every_layout_is_tried_and_the_winner_is_written(plan, tmp_path):
         ]
 
     at_a_rate = plan(f"--hardware H100 --gpus 3 --rate 2 {LOAD} --json")
-    assert set(layouts(at_a_rate)) == {("colocated", 0, 0), ("disaggregated", 1, 2), ("disaggregated", 2, 1)}
+    assert set(layouts(at_a_rate)) == {
+        ("auto", 0, 0),
+        ("colocated", 0, 0),
+        ("disaggregated", 1, 2),
+        ("disaggregated", 2, 1),
+    }
     answer = plan(f"--hardware h100 --gpus 3 --mode disaggregated {LOAD} {NO_DECODING} --json")
     goodputs = [each["goodput_rps"] for each in answer["candidates"]]
     assert layouts(answer) == [("disaggregated", 2, 1), ("disaggregated", 1, 2)]
@@ -64,6 +70,33 @@ def test_every_layout_is_tried_and_the_winner_is_written(plan, tmp_path):
     assert not shutil.which("helm") or ("RayCluster", "demo-twinpool") in render(values)
 
 
+def test_a_model_that_needs_several_gpus_is_ranked_with_its_parallel_sizes(plan, tmp_path):
+    answer = plan("--hardware h100 --gpus 16 --rate 20 --requests 60 --json", "llama-3.1-70b")
+    kinds = [
+        f"{role}_{kind}_parallel_size" for role in ("prefill", "decode") for kind in ("tensor", "pipeline")
+    ]
+    shapes = [tuple(each[kind] for kind in kinds) for each in answer["candidates"]]
+    assert {(4, 1, 4, 1), (8, 1, 8, 1)} < set(shapes) and any(each[:2] != each[2:] for each in shapes)
+    assert all(each["gpus"] <= 16 for each in answer["candidates"]) and (1, 1) not in {
+        each[2:] for each in shapes
+    }
+    sizes = (
+        "--prefill-tensor-parallel-size 2 --prefill-pipeline-parallel-size 2 --decode-tensor-parallel-size 8"
+    )
+    assert "2 prefill (TP2 PP2) + 1 decode (TP8)" in plan(
+        f"--hardware h100 --gpus 16 --rate 20 --requests 60 --prefill-workers 2 {sizes}", "llama-3.1-70b"
+    )
+    wishes = load_settings([], tmp_path / "twinpool-plan.yaml").part(Wishes)
+    assert (str(wishes.parallel("prefill")), str(wishes.parallel("decode")), wishes.count) == (
+        "TP2 PP2",
+        "TP8",
+        3,
+    )
+    values = yaml.safe_load((tmp_path / "twinpool-plan-values.yaml").read_text())
+    assert [(each["replicas"], each["gpus"]) for each in values["workerGroups"].values()] == [(4, 2), (1, 8)]
+    assert not shutil.which("helm") or render(values)
+
+
 def test_the_fewest_gpus_carry_the_rate_and_one_fewer_do_not(plan):
     found = plan(f"--hardware h100 --rate 4 {LOAD} --json")
     fewer = plan(f"--hardware h100 --gpus {found['gpus'] - 1} {LOAD} --json")
@@ -79,8 +112,12 @@ def test_it_says_when_one_front_end_is_not_enough_and_when_nothing_will_do(plan,
 def test_a_short_workload_is_repeated_and_so_has_a_finite_goodput():
     profile = from_data_sheet(built_in_spec("llama-3.1-8b"), "h100", None, 1)
     workload = of_lengths("2000", "2", 5, 0).with_random_arrivals(0, 0)
-    question = planner.Question(
-        profile, workload, Targets(1000, 50), Knobs(max_num_batched_tokens=2048), "colocated"
+    question = Question(
+        {profile.parallel: profile},
+        workload,
+        Targets(1000, 50),
+        Knobs(max_num_batched_tokens=2048),
+        "colocated",
     )
     (best,) = planner.Planner(cores=1).rank(question, 1)
     assert best.goodput_rps == pytest.approx(1 / profile.prices.step_s(1, 2000, 2000, 2e6), rel=0.08)
@@ -92,7 +129,7 @@ def test_a_short_workload_is_repeated_and_so_has_a_finite_goodput():
     [
         (f"--gpus 2 {LOAD}", "--hardware or --profile"),
         (f"--hardware h100 {LOAD}", "--gpus or --rate"),
-        ("--hardware h100 --gpus 2 --input-tokens 5", "--ttft-slo-ms"),
+        ("--hardware h100 --gpus 6 --tensor-parallel-size 3", "these do: 1, 2, 4, 8, 16, 32"),
         (f"--hardware h100 --rate nan {LOAD}", "not a number"),
         (f"--hardware l40s --link nvlink --gpus 2 {LOAD}", "no NVLink"),
         (f"--hardware h100 --gpus 1 --mode disaggregated {LOAD}", "cannot be divided"),

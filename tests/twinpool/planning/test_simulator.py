@@ -83,6 +83,18 @@ def test_coasting_changes_no_figure(seed):
         assert (worker.policy.scheduler.pool.in_use, worker.member.load_tokens) == (0, 0)
 
 
+def test_more_parts_shorten_a_step_and_more_stages_a_long_prompt():
+    def times_ms(tensor, pipeline):
+        wishes = Wishes("colocated", workers=1, tensor_parallel_size=tensor, pipeline_parallel_size=pipeline)
+        profile = from_data_sheet(H100.spec, "h100", None, 8, wishes.parallel("decode"))
+        summary = simulate([Item(0, 40_000, 5)], wishes, profile)[1]
+        return summary.ttft_ms.p50, summary.gap_ms.p50
+
+    whole, parts, stages = times_ms(1, 1), times_ms(2, 1), times_ms(1, 2)
+    assert all(0.5 < cut / one < 0.65 for cut, one in zip(parts, whole, strict=True))
+    assert 0.5 < stages[0] / whole[0] < 0.56 and 1 < stages[1] / whole[1] < 1.1
+
+
 def test_hashes_give_cache_hits_and_a_request_that_is_too_long_is_a_miss():
     items = [Item(0, 2048, 2, (0, 1, 2, 3)), Item(1, 2048, 2, (0, 1, 4, 5)), Item(2, 5000, 2)]
     _, summary = simulate(items, max_model_len=4096)
@@ -112,7 +124,7 @@ def test_a_profile_of_format_1_opens_and_any_other_file_is_refused(tmp_path):
     fields, again = json.loads(stored.read_text()), json.loads(profile.text())
     for part in ("belief", "spec"):  # They have gained fields with defaults.
         assert fields.pop(part).items() <= again.pop(part).items()
-    assert profile.measured and again == fields
+    assert profile.measured and fields.items() <= again.items()
     for change, cause in [
         ({"format": 2}, "format 2"),
         ({"prices": 1}, "not a file that"),

@@ -1,0 +1,198 @@
+"""A worker's ranks: how they find each other, and how the leader's orders reach the rest.
+
+The leader alone has a policy. It sends each step and each transfer to every other rank, in order, and they
+report what their lanes have done. No rank outlives another: the front end replaces the whole worker.
+"""
+
+import socket
+import threading
+from array import array
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from itertools import islice
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from queue import SimpleQueue
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+
+from cluster import wire
+from cluster.messages import Event, Gather
+from cluster.worker_config import WorkerConfig
+from engine.device import LayerProgress
+from engine.parallel import Share
+from engine.peers import Peers
+from engine.runner import Runner
+from engine.scheduling.plan import Chunk, Plan, Scoring
+from engine.scheduling.request import SamplingParams
+from kvtransfer.carrier import Carrier, LinkSettings
+from kvtransfer.channel import gloo_group, nccl_group, open_rendezvous
+from kvtransfer.protocol import Connect, Disconnect, LaneReport, Transfer
+
+_PATIENCE = timedelta(
+    hours=6
+)  # For a rank that downloads and loads. The front end notices one that is stuck.
+_SAMPLED = SamplingParams()
+
+
+@dataclass(frozen=True, slots=True)
+class _Step:
+    """As much of a plan as the model reads."""
+
+    numbers: bytes
+
+    @classmethod
+    def of(cls, plan: Plan) -> "_Step":
+        numbers = array("q")
+        for chunk in plan:
+            scored = len(chunk.scoring.token_ids) if chunk.scoring else 0
+            numbers.extend(
+                (chunk.position, bool(chunk.sampling), scored, len(chunk.token_ids), len(chunk.blocks))
+            )
+            numbers.fromlist(chunk.token_ids + chunk.blocks)
+        return cls(numbers.tobytes())
+
+    def plan(self) -> Plan:
+        numbers, plan = iter(array("q", self.numbers).tolist()), Plan()
+        while head := list(islice(numbers, 5)):
+            position, sampled, scored, tokens, blocks = head
+            token_ids, table = list(islice(numbers, tokens)), list(islice(numbers, blocks))
+            scoring = Scoring((0,) * scored, 0) if scored else None
+            plan.append(Chunk(0, token_ids, position, table, _SAMPLED if sampled else None, scoring=scoring))
+        return plan
+
+
+@dataclass(frozen=True, slots=True)
+class _Order:
+    order: _Step | Connect | Disconnect | Transfer
+
+
+_ORDERS, _REPORTS = wire.Codec(_Order), wire.Codec(LaneReport)
+
+
+class Crew:
+    """One rank's connections: the leader's to all others, or another's to the leader."""
+
+    def __init__(
+        self, peers: Peers | None = None, connections: list[Connection] | None = None, store: object = None
+    ) -> None:
+        self.peers, self._connections = peers or Peers(), connections or []
+        self._store = store  # The leader serves it, and NCCL uses it as late as a group's first call.
+        self._writing = threading.Lock()
+
+    def __bool__(self) -> bool:
+        return bool(self._connections)
+
+    @classmethod
+    def gather(
+        cls,
+        config: WorkerConfig,
+        device: torch.device,
+        send: Callable[[list[Event]], None],
+        leader: Callable[[], Gather],
+    ) -> "Crew":
+        """`leader` waits until the front end has passed on where that is."""
+        share, secret = config.share, config.link_secret.encode()
+        if share.parallel.ranks == 1:
+            return cls()
+        if share.is_leader:
+            store, connections = open_rendezvous(config.host), list[Connection]()
+            store.set_timeout(_PATIENCE)
+            family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
+            with socket.create_server((config.host, 0), family=family) as listener:
+                send([Gather(config.host, store.port, listener.getsockname()[1])])
+                while len(connections) < share.parallel.ranks - 1:
+                    with suppress(AuthenticationError, EOFError, ConnectionError):
+                        connections.append(_greeted(listener.accept()[0], secret, leading=True))
+        else:
+            where = leader()
+            connections = [
+                _greeted(socket.create_connection((where.host, where.orders_port)), secret, leading=False)
+            ]
+            store = dist.TCPStore(where.host, where.store_port, timeout=_PATIENCE)
+        return cls(_peers(share, store, config.host, device), connections, store)
+
+    # On the leader
+
+    def order(self, order: Connect | Disconnect | Transfer) -> None:
+        self._write(_ORDERS.encode(_Order(order)))
+
+    def announce(self, plan: Plan) -> None:
+        if self:
+            self._write(_ORDERS.encode(_Order(_Step.of(plan))))
+
+    def listen(self, hear: Callable[[LaneReport], None]) -> None:
+        for connection in self._connections:
+            _read_forever(connection, lambda data: hear(_REPORTS.decode(data)))
+
+    # On the others
+
+    def follow(self, runner: Runner, links: LinkSettings) -> NoReturn:
+        """Transfers begin at once, beside the running step."""
+        carrier = Carrier(
+            runner.cache, links, runner.model.share, lambda report: self._write(_REPORTS.encode(report))
+        )
+        steps: SimpleQueue[tuple[_Step, LayerProgress | None]] = SimpleQueue()
+        progress: LayerProgress | None = None  # Of the next step, if a transfer follows it.
+
+        def obey(data: bytes) -> None:
+            nonlocal progress
+            match order := _ORDERS.decode(data).order:
+                case _Step():
+                    steps.put((order, progress))
+                    progress = None
+                case Connect():
+                    carrier.connect(order)
+                case Disconnect():
+                    carrier.disconnect(order.link_id)
+                case Transfer(during_step=True):
+                    progress = progress or LayerProgress(runner.cache.storage.device)
+                    carrier.start(order, progress)
+                case Transfer():
+                    carrier.start(order, None)
+
+        _read_forever(self._connections[0], obey)
+        while True:
+            step, its_progress = steps.get()
+            runner.follow(step.plan(), its_progress)
+
+    def _write(self, data: bytes) -> None:
+        with self._writing:
+            for connection in self._connections:
+                connection.send_bytes(data)
+
+
+def _greeted(raw: socket.socket, secret: bytes, leading: bool) -> Connection:
+    """Each end shows that it has the cluster's secret. Only bytes are ever read, so nothing is unpickled."""
+    raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    connection = Connection(raw.detach())
+    for challenge in (deliver_challenge, answer_challenge)[:: 1 if leading else -1]:
+        challenge(connection, secret)
+    return connection
+
+
+def _read_forever(connection: Connection, take: Callable[[bytes], None]) -> None:
+    def read() -> None:
+        with suppress(EOFError, ConnectionError):  # The front end hears of that rank's end by itself.
+            while True:
+                take(connection.recv_bytes())
+
+    threading.Thread(target=read, name="crew", daemon=True).start()
+
+
+def _peers(share: Share, store: dist.Store, host: str, device: torch.device) -> Peers:
+    def group(name: str, rank: int, size: int) -> object:
+        make = nccl_group if device.type == "cuda" else gloo_group
+        return make(dist.PrefixStore(name, store), rank, size, host, _PATIENCE)
+
+    parallel, stage, part = share.parallel, share.stage, share.part
+    return Peers(
+        everyone=gloo_group(dist.PrefixStore("everyone", store), share.rank, parallel.ranks, host, _PATIENCE),
+        parts=group(f"stage-{stage}", part, parallel.tensor) if parallel.tensor > 1 else None,
+        before=group(f"part-{part}-into-{stage}", 1, 2) if stage else None,
+        after=None if share.is_last_stage else group(f"part-{part}-into-{stage + 1}", 0, 2),
+    )

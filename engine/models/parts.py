@@ -1,0 +1,101 @@
+"""Builds a layer's operators from a checkpoint, taking only this rank's share of each weight."""
+
+from dataclasses import dataclass
+
+import torch
+from torch.nn import functional
+
+from engine.kernels.interface import AttentionLayer, Kernels, Norm, Projection
+from engine.models.checkpoint import Checkpoint
+from engine.models.dummy import RandomWeights
+from engine.parallel import Share
+from engine.peers import Peers
+
+Weights = Checkpoint | RandomWeights
+
+
+@dataclass(frozen=True)
+class Parts:
+    """A block's first projection is cut by its outputs and its last by its inputs, so one sum ends it."""
+
+    index: int
+    share: Share
+    weights: Weights
+    kernels: Kernels
+    peers: Peers
+
+    def take(
+        self, name: str, *shape: int, rows: range | None = None, columns: range | None = None
+    ) -> torch.Tensor:
+        return self.weights.take(f"model.layers.{self.index}.{name}", *shape, rows=rows, columns=columns)
+
+    def norm(self, name: str, size: int | None = None) -> Norm:
+        spec = self.share.whole
+        return Norm(
+            self.take(f"{name}.weight", size or spec.hidden_size).to(self.kernels.device, copy=True),
+            spec.norm_eps,
+        )
+
+    def qkv(self, norm: Norm) -> Projection:
+        spec, kv_heads = self.share.whole, self.share.kv_heads
+        q, kv = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+        own_kv = range(kv_heads.start * spec.head_dim, kv_heads.stop * spec.head_dim)
+        rows = {
+            "self_attn.q": (q, self.share.of(q)),
+            "self_attn.k": (kv, own_kv),
+            "self_attn.v": (kv, own_kv),
+        }
+        return self._fused(rows, norm, gated=False)
+
+    def attention(self, *head_norms: Norm) -> AttentionLayer:
+        return AttentionLayer(
+            self.share.layers.index(self.index), self.share.whole.layer_windows[self.index], *head_norms
+        )
+
+    def output(self) -> Projection:
+        return self._last("self_attn.o", self.share.whole.heads * self.share.whole.head_dim)
+
+    def gate_up(self, name: str, inner: int, norm: Norm | None, gated: bool = True) -> Projection:
+        """Unless `gated`, it gives the gate and the up columns side by side."""
+        rows = dict.fromkeys((f"{name}.gate", f"{name}.up"), (inner, self.share.of(inner)))
+        return self._fused(rows, norm, gated)
+
+    def down(self, name: str, inner: int) -> Projection:
+        return self._last(f"{name}.down", inner)
+
+    def _fused(self, rows: dict[str, tuple[int, range]], norm: Norm | None, gated: bool) -> Projection:
+        def stacked(kind: str, *inputs: int) -> torch.Tensor:
+            return torch.cat(
+                [
+                    self.take(f"{name}_proj.{kind}", size, *inputs, rows=own)
+                    for name, (size, own) in rows.items()
+                ]
+            )
+
+        weight = stacked("weight", self.share.whole.hidden_size)
+        bias = stacked("bias") if any(map(self._has_bias, rows)) else None
+        return self.kernels.projection(weight, bias, norm, gated)
+
+    def _last(self, name: str, inputs: int) -> Projection:
+        hidden = self.share.whole.hidden_size
+        weight = self.take(f"{name}_proj.weight", hidden, inputs, columns=self.share.of(inputs))
+        bias = self.take(f"{name}_proj.bias", hidden).clone() if self._has_bias(name) else None
+        return self.kernels.projection(
+            weight.clone(memory_format=torch.contiguous_format), None if self.share.part else bias
+        )
+
+    def _has_bias(self, name: str) -> bool:
+        return f"model.layers.{self.index}.{name}_proj.bias" in self.weights
+
+
+def add_block(hidden: torch.Tensor, last: Projection, x: torch.Tensor, peers: Peers) -> None:
+    """Adds to `hidden` a block's last projection of `x`, summed over the parts."""
+    if peers.parts is None:
+        last(x, add_to=hidden)
+    else:
+        hidden += peers.sum(last(x))
+
+
+def normalized(x: torch.Tensor, norm: Norm) -> torch.Tensor:
+    """For a norm that no projection takes in."""
+    return (functional.rms_norm(x.float(), x.shape[-1:], eps=norm.eps) * norm.weight).to(x.dtype)
