@@ -5,7 +5,7 @@ Any worker can do either phase, so a wrong split costs little, and a role change
 - Prompts arrive that would be slow beside streams, and quick on a worker with none.
 - There are pools, and the prefill pool is too small for all prompts.
 - The streams need the room.
-- Requests come too late, and colocated workers would get more done: their chunks share the reading of
+- The cluster is near its limit, and colocated workers would get more done: their chunks share the reading of
   the weights with their streams.
 """
 
@@ -19,14 +19,16 @@ from cluster.messages import Notice, Role
 from cluster.records import Member, Placement
 from cluster.router import Router
 
-WINDOW_S, _LOOK_EVERY_S = 10.0, 1.0
+WINDOW_S, _LOOK_EVERY_S = 10.0, 0.5
 AGREE_FOR_S = 2.0  # A move waits until this long has asked for it,
-REVERSE_AFTER_S = 30.0  # and this long after the opposite move; unless streams need the room.
+REVERSE_AFTER_S = 30.0  # and this long after the opposite move; unless room or time has run short.
 _SAMPLE = 64  # Prompts that are forecast at each look.
 _SLOW_SHARE, _WORTH_A_POOL = 0.8, 1.25  # Of the target beside streams, and the speed-up without them.
 _PREFILL_USE = 0.7
 _ROOMY, _CROWDED = 0.5, 0.65  # How full the writers may be after a move, and before one is forced.
-_OVERLOAD_SHARE = 0.02
+_CACHE_PAYS, _CACHE_CROWDED = 0.1, 0.5  # The share of tokens that are hits, and of KV that streams hold.
+_SHORTEST_STEP_TOKENS = 256
+_STRAINED, _OVERLOAD_SHARE = 0.75, 0.02  # Of the workers' time, and of requests that are too late.
 
 
 @dataclass(frozen=True)
@@ -50,21 +52,24 @@ class _Work:
         return cls(each_stands_for * sum(sample_s) / elapsed_s, each_stands_for * squares / elapsed_s**2)
 
     @staticmethod
-    def bounds(seconds: list["_Work"]) -> tuple[float, float]:
+    def bounds(looks: list["_Work"]) -> tuple[float, float]:
         """The mean load, less and plus two standard errors."""
         load, error = (
-            sum(each.load for each in seconds),
-            2 * math.sqrt(sum(each.variance for each in seconds)),
+            sum(each.load for each in looks),
+            2 * math.sqrt(sum(each.variance for each in looks)),
         )
-        return (load - error) / len(seconds), (load + error) / len(seconds)
+        return (load - error) / len(looks), (load + error) / len(looks)
 
 
 @dataclass(frozen=True)
 class _Look:
-    """What one second brought, with loads in workers' worth."""
+    """What came since the last look, with loads in workers' worth."""
 
     arrivals: int
     late: int
+    cached_tokens: int
+    prompt_tokens: int
+    kv_share: float  # Of the writers' pools, what streams hold.
     streams: float
     prompts: _Work
     slow_prompts: _Work
@@ -77,7 +82,7 @@ class Balancer:
         self._notices: list[Notice] = []
         self._looks: deque[_Look] = deque(maxlen=round(WINDOW_S / _LOOK_EVERY_S))
         self._looked_s: float | None = None
-        self._direction, self._since_s = 0, 0.0
+        self._direction, self._since_s, self._short_steps = 0, 0.0, False
         self._moved_s = {1: -math.inf, -1: -math.inf}  # By direction.
 
     def drain(self) -> list[Notice]:
@@ -105,6 +110,7 @@ class Balancer:
         if not self._router.placer.aims.adaptive:
             return
         self._name_writers()
+        self._size_chunks(members)
         readers = [member for member in members if member.role == "prefill"]
         if len(readers) == len(members):  # They do both phases until a writer is back.
             return
@@ -148,6 +154,9 @@ class Balancer:
         return _Look(
             len(arrivals),
             sum(each.too_late for each in arrivals),
+            sum(each.forecast.cached_tokens for each in arrivals),
+            sum(each.forecast.length for each in arrivals),
+            context / writer.ready.abilities.kv_tokens,
             sum(map(fullness_of, members)),
             _Work.of([alone_s for alone_s, _ in sample], scale, elapsed_s),
             _Work.of(slow_s, scale, elapsed_s),
@@ -168,9 +177,10 @@ class Balancer:
                 f"prompts that would be slow beside streams are work for at least {slow:.2f} worker(s)",
                 False,
             )
-        if self._mean("late") > _OVERLOAD_SHARE * self._mean("arrivals"):
+        strained = prompts + streams > _STRAINED * workers
+        if strained or self._mean("late") > _OVERLOAD_SHARE * self._mean("arrivals"):
             wanted = min(readers, math.ceil(slow_at_most / _PREFILL_USE))
-            return wanted, "requests come too late, and a worker gets more done with both phases", False
+            return wanted, "the cluster is near its limit, and a worker gets more done with both phases", strained
         may_grow = readers and len(self._looks) == self._looks.maxlen  # Streams take time to build up.
         wanted = max(readers, min(most, round(prompts / _PREFILL_USE))) if may_grow else readers
         return (
@@ -178,6 +188,18 @@ class Balancer:
             f"prompts are work for at least {prompts:.1f} worker(s), and spill over to the streams",
             False,
         )
+
+    def _size_chunks(self, members: list[Member]) -> None:
+        """Shorter steps end streams sooner, and what those no longer hold is left to the prefix cache."""
+        hits = self._mean("cached_tokens") / max(1, self._mean("prompt_tokens"))
+        pressure = min(hits / _CACHE_PAYS, self._mean("kv_share") / _CACHE_CROWDED)
+        self._short_steps = pressure > (1 / 3 if self._short_steps else 1)
+        for member in members:
+            # Twice the free tokens still use the arithmetic fully.
+            efficient = 2 * member.ready.abilities.cost.free_tokens
+            tokens = efficient if self._short_steps and efficient >= _SHORTEST_STEP_TOKENS else None
+            if member.step_tokens != tokens:
+                self._router.limit_steps(member.id, tokens)
 
     def _mean(self, name: str) -> float:
         return sum(map(attrgetter(name), self._looks)) / max(1, len(self._looks))

@@ -58,9 +58,9 @@ def forecast(
         reader,
         writer,
         link.id if link else None,
+        length,
         cached,
         work_s,
-        position,
         is_long,
         wait_s,
         ttft_s,
@@ -109,7 +109,7 @@ def reading_s(member: Member, work_s: float, position: float, streams: float, co
     )
     if streams > 0.5 and abilities.chunking:
         in_time = cost.tokens_within(position, abilities.aim_s / drift - streams_s, free)
-        tokens = min(tokens, max(in_time, MIN_CHUNK_TOKENS))
+        tokens = min(tokens, max(min(in_time, (member.step_tokens or math.inf) - streams / stages), MIN_CHUNK_TOKENS))
     # Each chunk reads the KV before it once more, which does none of the work.
     steps, rest = divmod(work_s / max(cost.chunk_s(position, tokens) - cost.chunk_s(position, 0), 1e-9), 1)
     steps /= stages  # They overlap, but for the last.

@@ -49,6 +49,13 @@ class Vacate:
 
 
 @dataclass(frozen=True, slots=True)
+class LimitSteps:
+    """Of the steps that have streams in them. None lifts the limit."""
+
+    tokens: int | None
+
+
+@dataclass(frozen=True, slots=True)
 class Gather:
     """Where a worker's leading rank waits for the others. The front end passes it on to them."""
 
@@ -57,7 +64,10 @@ class Gather:
     orders_port: int
 
 
-Command = Gather | Submit | Reserve | Cancel | Vacate | Grant | Announce | FirstToken | Connect | Disconnect
+Command = (
+    Gather | LimitSteps | Submit | Reserve | Cancel | Vacate | Grant | Announce | FirstToken | Connect
+    | Disconnect
+)  # fmt: skip
 
 
 @dataclass(frozen=True, slots=True)

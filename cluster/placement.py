@@ -99,10 +99,10 @@ class Placer:
         keys, length = self._keys(request), len(request.prompt) + len(request.output)
         return Placement(self._forecast(member, member, None, keys, length), reason, keys=keys)
 
-    def book(self, placement: Placement, length: int) -> Booking:
-        booking = Booking(placement, length)
+    def book(self, placement: Placement) -> Booking:
+        booking = Booking(placement)
         for member in booking.charged:
-            self._prefixes.add(member.id, placement.keys, length)
+            self._prefixes.add(member.id, placement.keys, placement.forecast.length)
         return booking
 
     def should_hold(self, predicted: Forecast, waited_s: float) -> bool:

@@ -32,6 +32,7 @@ class Member:
     passing_tokens: int = 0  # Of prompts that it reads for others.
     unread_us: int = 0  # What its prompts still need, by the cost model. Whole, so that it returns to 0.
     unread_long_us: int = 0  # The long ones' part of that.
+    step_tokens: int | None = None  # A limit on its steps beside streams.
     pinned: bool = False  # The operator chose its role.
     leaving: bool = False
     isolated: bool = False  # Kept for requests that must run alone.
@@ -51,15 +52,20 @@ class Forecast:
     reader: Member
     writer: Member
     link_id: int | None
+    length: int
     cached_tokens: int  # On the reader.
     work_s: float  # To read the rest, by the cost model.
-    position: float  # The middle of that rest.
     is_long: bool
     wait_s: float  # Of `ttft_s`, what is spent behind other requests.
     ttft_s: float
     gap_s: float  # On the writer.
     fullness: float  # Of the writer, with this stream and its reservations.
     second_token_s: float  # What a hand-off may put between the first two tokens.
+
+    @property
+    def position(self) -> float:
+        """The middle of what is to be read."""
+        return (self.cached_tokens + self.length) / 2
 
     @property
     def route(self) -> Route:
@@ -92,10 +98,10 @@ class Timeline:
 class Booking:
     """A placed request's part in its workers' load."""
 
-    __slots__ = ("_length", "_streaming", "_unread_us", "charged", "forecast", "keys")
+    __slots__ = ("_streaming", "_unread_us", "charged", "forecast", "keys")
 
-    def __init__(self, placement: Placement, length: int) -> None:
-        self.forecast, self.keys, self._length = placement.forecast, placement.keys, length
+    def __init__(self, placement: Placement) -> None:
+        self.forecast, self.keys, length = placement.forecast, placement.keys, placement.forecast.length
         reader, writer = self.forecast.reader, self.forecast.writer
         self.charged = {reader: length, writer: length}  # Tokens, on each worker that knows of it.
         self._unread_us, self._streaming = 0, False
@@ -112,7 +118,7 @@ class Booking:
     def read_to(self, position: int) -> None:
         if not self._streaming:
             cost = self.forecast.reader.ready.abilities.cost
-            self._set_unread(cost.chunk_s(position, self._length - position))
+            self._set_unread(cost.chunk_s(position, self.forecast.length - position))
 
     def add_tokens(self, tokens: int) -> None:
         writer = self.forecast.writer
@@ -128,16 +134,16 @@ class Booking:
         if member is self.forecast.writer:
             member.streams -= 1
         else:
-            member.passing_tokens -= self._length
+            member.passing_tokens -= self.forecast.length
 
     def _begin_stream(self) -> None:
         writer, self._streaming = self.forecast.writer, True
         writer.awaited -= 1
-        writer.awaited_tokens -= self._length
+        writer.awaited_tokens -= self.forecast.length
         writer.streams += 1
         if writer is not self.forecast.reader:
             writer.reserved -= 1
-            writer.reserved_tokens -= self._length
+            writer.reserved_tokens -= self.forecast.length
         self._set_unread(0.0)
 
     def _set_unread(self, seconds: float) -> None:

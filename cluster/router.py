@@ -18,6 +18,7 @@ from cluster.messages import (
     Cancel,
     Command,
     Event,
+    LimitSteps,
     Notice,
     Pace,
     Progress,
@@ -157,6 +158,10 @@ class Router:
         if changes_pool:
             self.totals.role_changes += 1
             self._reroute(self.links.follow_role(member))
+
+    def limit_steps(self, worker_id: str, tokens: int | None) -> None:
+        self.members[worker_id].step_tokens = tokens
+        self._send(worker_id, LimitSteps(tokens))
 
     def drain_worker(self, worker_id: str) -> None:
         """Moves its requests as soon as another worker can take them. Until then they run on."""
@@ -302,7 +307,7 @@ class Router:
             self._parked[record.handle] = record
             return
         record.request, record.stranded_s, self._placed[request.id] = request, None, record
-        record.booking = self.placer.book(placement, len(request.prompt) + len(output))
+        record.booking = self.placer.book(placement)
         timeline.workers = record.worker_ids
         if not timeline.placement:
             timeline.placement = placement

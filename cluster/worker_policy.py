@@ -11,6 +11,7 @@ from cluster.messages import (
     Abilities,
     Cancel,
     Event,
+    LimitSteps,
     Notice,
     Pace,
     Progress,
@@ -32,7 +33,7 @@ from engine.scheduling.sequence import Sequence
 from kvtransfer.protocol import Announce, FirstToken, Grant, Transfer, TransferEnded
 from prefill_worker.role import PrefillLimits, PrefillRole
 
-Input = Submit | Reserve | Cancel | Vacate | Grant | Announce | FirstToken | TransferEnded
+Input = LimitSteps | Submit | Reserve | Cancel | Vacate | Grant | Announce | FirstToken | TransferEnded
 
 # A reservation waits out the prefill worker's whole queue, and a hold only the decode worker's.
 RESERVATION_TIMEOUTS = 10
@@ -97,6 +98,8 @@ class WorkerPolicy:
                 self.decode.admit(now_s)  # The grant need not wait for the running step.
             case Cancel(request_id):
                 self._drop(request_id)
+            case LimitSteps(tokens):
+                self.scheduler.budget.tokens_beside_streams = tokens
             case Vacate():
                 self._vacate = message
             case Grant():

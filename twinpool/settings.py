@@ -100,7 +100,7 @@ class Settings(BaseModel):
     mode: Annotated[Literal["auto", "colocated", "disaggregated"], _Choice, About(
         _CLUSTER, "Colocated workers run both phases. Disaggregated ones form a prefill pool and a "
         "decode pool. auto starts colocated on one node and in pools on several, "
-        "places each request by its predicted times, and changes roles as the load does.",
+        "and then follows the load.",
     )] = "auto"
     workers: Annotated[Workers | None, About(
         _CLUSTER, "Workers in all.", "1, or 2 when disaggregated; on a Ray cluster, one for each GPU, "

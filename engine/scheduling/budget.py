@@ -40,6 +40,7 @@ class Budget:
     def __init__(self, limits: StepLimits, cost: CostModel) -> None:
         self.limits, self.cost, self.aim_s = limits, cost, _AIM * limits.itl_slo_ms / 1000
         self.prefill_ceiling = limits.max_batch_prefill_tokens  # Lower after running out of memory.
+        self.tokens_beside_streams: int | None = None  # The router may set it.
         # Decodes are bound by memory and chunks by arithmetic, and the two drift apart.
         self.decode_drift, self.chunk_drift = Drift(), Drift()
         self.open(streams=0, context_tokens=0)
@@ -51,6 +52,8 @@ class Budget:
         self._predicted_s = self._decodes_s = self.cost.decodes_s(streams, context_tokens)
         self._tokens = min(self.limits.max_num_batched_tokens - streams, self.prefill_ceiling)
         timed = (streams or more_streams) and self.limits.chunking
+        if timed and self.tokens_beside_streams:
+            self._tokens = min(self._tokens, max(MIN_CHUNK_TOKENS, self.tokens_beside_streams - streams))
         self._allowed_s = self.aim_s / self.chunk_drift.factor if timed else math.inf
 
     def fit(self, position: int, wanted: int, ways: int = 1) -> int:

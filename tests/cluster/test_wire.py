@@ -17,7 +17,7 @@ REQUEST = Request((0, 2**31), 3, SAMPLING, (1,), -5, b"\xff", 0, 7, 8, (9,), 2)
 COMMANDS = (
     m.Submit(Request((1,), 1)), m.Submit(REQUEST, 0), m.Reserve(REQUEST, 2), m.Cancel(0), m.Vacate(1),
     p.Grant(1, 2, 0), p.Announce(1, 2, 3, 4), p.FirstToken(1, 2, 3),
-    p.Connect(1, False, "::1", 9), p.Disconnect(1), m.Gather("h", 1, 2),
+    p.Connect(1, False, "::1", 9), p.Disconnect(1), m.LimitSteps(None), m.Gather("h", 1, 2),
 )  # fmt: skip
 EVENTS = (
     m.StepTimed(1, 2, 3, 4.5, 0.1), m.Ready(1, 2, "h", 3, "", ABILITIES, 4, 5.0,
