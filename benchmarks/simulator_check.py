@@ -1,60 +1,96 @@
 """The simulator's predictions beside a real server's figures, on this machine.
 
-    python -m benchmarks.simulator_check TRACE:SCALE:RATE[:REQUESTS]...
+    python -m benchmarks.simulator_check TRACE:SCALE:RATE:REQUESTS...
 
-For one colocated worker and for 1+1, with one thread each: `twinpool profile`, which sees no trace, then
-`twinpool plan` and `twinpool bench` on the same slice of each trace. SCALE multiplies its lengths, and RATE
-is in requests a second.
+For one colocated worker and for 1+1, with one thread each. SCALE multiplies a trace's lengths, and RATE is in
+requests a second. A shared machine's speed drifts, so each slice is played in pieces, and the profile is
+measured in the pauses between them. It is fitted to its own made-up load, and sees no step of a trace.
 """
 
-import json
-import subprocess
+import asyncio
+import logging
 import sys
-import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
 
-from tests.support.server import Server
-from twinpool.settings import DEFAULT_MODEL
+from cluster.layout import Wishes
+from cluster.worker_config import Knobs
+from twinpool.load.client import run_load
+from twinpool.load.own_server import OWN_USE, own_server
+from twinpool.load.report import Summary, Targets
+from twinpool.load.traces import TraceFormat, read_trace
+from twinpool.load.workload import Workload
+from twinpool.planning.measure import StepTimer, with_link_speed
+from twinpool.planning.simulator import Deployment, Simulation
+from twinpool.runtime import Runtime, open_runtime
+from twinpool.settings import Settings
 
-LAYOUTS = {"colocated": ["--mode=colocated", "--workers=1"], "1+1": ["--mode=disaggregated", "--workers=2"]}
-SETTINGS = ["--launcher=local", "--cpu-threads=1", "--max-num-batched-tokens=128"]
-TARGETS = ["--ttft-slo-ms=5000", "--itl-slo-ms=250"]
-PROFILE_S, REQUESTS = 36, "80"
+LAYOUTS = {"Colocated": {"mode": "colocated", "workers": 1}, "1+1": {"mode": "disaggregated", "workers": 2}}
+SETTINGS = {"cpu_threads": 1, "max_num_batched_tokens": 128, "itl_slo_ms": 250}
+PIECE_S, PAUSE_S, MARGIN_S = 12.0, 7.0, 1.0
 
 
-def twinpool(*arguments: str) -> str:
-    return subprocess.run(
-        [sys.executable, "-m", "twinpool", *arguments], check=True, stdout=subprocess.PIPE, text=True
-    ).stdout
+def in_pieces(case: str) -> Workload:
+    path, scale, rate, requests = case.split(":")
+    whole = read_trace(Path(path), TraceFormat(None, None), None).with_ties_spread(0)
+    items = whole.slice(0, int(requests)).scale_lengths(float(scale)).at_rate(float(rate)).items
+    return Workload(
+        [replace(each, arrival_s=each.arrival_s + each.arrival_s // PIECE_S * PAUSE_S) for each in items]
+    )
 
 
-def figures(result: dict) -> list[float]:
-    times = [result[kind][rank] for kind in ("ttft_ms", "gap_ms") for rank in ("p50", "p90")]
-    return [result["output_tokens_per_s"], *times]
+async def measure(runtime: Runtime, workload: Workload) -> tuple:
+    """The summary, the profile, and how long the trace's steps took against its prices."""
+    async with own_server(runtime, runtime.settings, time_steps=True) as (service, endpoint):
+        timer, reported, trace_steps = StepTimer(service, endpoint), service.cluster.timed_steps, []
+        await timer.time_the_front_end()
+        load, piece_ends_s = (
+            asyncio.create_task(run_load(endpoint, workload, Targets())),
+            time.monotonic() + PIECE_S,
+        )
+        reported.clear()
+        while not load.done():
+            await asyncio.sleep(piece_ends_s + 0.1 - time.monotonic())
+            await service.capacity.wait_until_empty()
+            if (left_s := piece_ends_s + PAUSE_S - MARGIN_S - time.monotonic()) > 1:
+                trace_steps += reported
+                await timer.run_next_phase(left_s)
+                await asyncio.sleep(MARGIN_S / 2)
+                reported.clear()
+            piece_ends_s += PIECE_S + PAUSE_S
+        profile = timer.profile()
+    slowness = sum(each.seconds for each in trace_steps) / sum(map(profile.prices.of, trace_steps))
+    return load.result(), with_link_speed(profile), slowness
+
+
+def figures(summary: Summary) -> list[float]:
+    return [
+        summary.output_tokens_per_s,
+        summary.ttft_ms.p50,
+        summary.ttft_ms.p90,
+        summary.gap_ms.p50,
+        summary.gap_ms.p90,
+    ]
 
 
 def main() -> None:
-    rows = ["| Layout | Trace | Tokens/s | First token p50 | p90 | Gap p50 | p90 |", "|---" * 7 + "|"]
-    with tempfile.TemporaryDirectory() as folder:
-        for name, layout in LAYOUTS.items():
-            flags, profile = [DEFAULT_MODEL, *layout, *SETTINGS, *TARGETS], f"{folder}/profile.json"
-            twinpool("profile", *flags, f"--seconds={PROFILE_S}", f"--output={profile}")
-            for case in sys.argv[1:]:
-                trace, scale, rate, requests = [*case.split(":"), REQUESTS][:4]
-                load = [
-                    f"--trace={trace}",
-                    f"--scale-lengths={scale}",
-                    f"--rate={rate}",
-                    f"--requests={requests}",
-                    "--json",
-                ]
-                with Server(*flags, "--no-log-requests") as server:
-                    (measured,) = json.loads(twinpool("bench", server.url, *load, *TARGETS))["results"]
-                plan = twinpool("plan", *flags, *load, f"--profile={profile}", f"--output={folder}/plan.yaml")
-                (predicted,) = json.loads(plan)["candidates"]
-                pairs = zip(figures(predicted), figures(measured), strict=True)
-                cells = [f"{guess:,.1f} / {seen:,.1f} ({guess / seen - 1:+.0%})" for guess, seen in pairs]
-                rows.append(f"| {' | '.join([name, trace.rsplit('/', 1)[-1], *cells])} |")
-    print("Predicted / measured, with times in ms:", *rows, sep="\n")
+    logging.disable(logging.INFO)
+    print("Predicted / measured, with times in ms:")
+    print("| Layout | Trace | Tokens/s | First token p50 | p90 | Gap p50 | p90 | Steps against prices |")
+    for name, layout in LAYOUTS.items():
+        settings = Settings(**layout, **SETTINGS).model_copy(update=OWN_USE)
+        for case in sys.argv[1:]:
+            with open_runtime(settings) as runtime:
+                measured, profile, slowness = asyncio.run(measure(runtime, workload := in_pieces(case)))
+            deployment = Deployment(settings.part(Wishes), settings.part(Knobs))
+            predicted = Simulation(profile, deployment, workload, Targets()).run()
+            pairs = zip(figures(predicted), figures(measured), strict=True)
+            cells = [f"{guess:,.1f} / {seen:,.1f} ({guess / seen - 1:+.0%})" for guess, seen in pairs]
+            print(
+                f"| {name} | {Path(case.split(':')[0]).stem} | {' | '.join(cells)} | {slowness:.2f} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -14,9 +14,10 @@ from collections import deque
 from dataclasses import dataclass
 from operator import attrgetter
 
+from cluster.bookings import Placement
 from cluster.forecast import fullness_of, reading_s, streams_on
+from cluster.members import Member
 from cluster.messages import Notice, Role
-from cluster.records import Member, Placement
 from cluster.router import Router
 
 WINDOW_S, _LOOK_EVERY_S = 10.0, 0.5
@@ -54,10 +55,8 @@ class _Work:
     @staticmethod
     def bounds(looks: list["_Work"]) -> tuple[float, float]:
         """The mean load, less and plus two standard errors."""
-        load, error = (
-            sum(each.load for each in looks),
-            2 * math.sqrt(sum(each.variance for each in looks)),
-        )
+        load = sum(each.load for each in looks)
+        error = 2 * math.sqrt(sum(each.variance for each in looks))
         return (load - error) / len(looks), (load + error) / len(looks)
 
 
@@ -140,9 +139,8 @@ class Balancer:
 
         def times_s(placement: Placement) -> tuple[float, float]:
             work_s, position = placement.forecast.work_s, placement.forecast.position
-            return reading_s(writer, work_s, position, 0, 0), reading_s(
-                writer, work_s, position, streams, context
-            )
+            alone_s = reading_s(writer, work_s, position, 0, 0)
+            return alone_s, reading_s(writer, work_s, position, streams, context)
 
         sample = [*map(times_s, arrivals[:: 1 + len(arrivals) // _SAMPLE])]
         scale = len(arrivals) / max(1, len(sample))
@@ -172,22 +170,14 @@ class Balancer:
         slow, slow_at_most = _Work.bounds([each.slow_prompts for each in self._looks])
         prompts, _ = _Work.bounds([each.prompts for each in self._looks])
         if (wanted := min(most, math.ceil(slow / _PREFILL_USE))) > readers:
-            return (
-                wanted,
-                f"prompts that would be slow beside streams are work for at least {slow:.2f} worker(s)",
-                False,
-            )
+            return wanted, f"prompts that would be slow beside streams need {slow:.2f} worker(s)", False
         strained = prompts + streams > _STRAINED * workers
         if strained or self._mean("late") > _OVERLOAD_SHARE * self._mean("arrivals"):
             wanted = min(readers, math.ceil(slow_at_most / _PREFILL_USE))
-            return wanted, "the cluster is near its limit, and a worker gets more done with both phases", strained
+            return wanted, "the cluster is near its limit, and colocated workers get more done", strained
         may_grow = readers and len(self._looks) == self._looks.maxlen  # Streams take time to build up.
         wanted = max(readers, min(most, round(prompts / _PREFILL_USE))) if may_grow else readers
-        return (
-            wanted,
-            f"prompts are work for at least {prompts:.1f} worker(s), and spill over to the streams",
-            False,
-        )
+        return wanted, f"prompts need {prompts:.1f} worker(s) or more, and spill over to the streams", False
 
     def _size_chunks(self, members: list[Member]) -> None:
         """Shorter steps end streams sooner, and what those no longer hold is left to the prefix cache."""

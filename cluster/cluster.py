@@ -86,7 +86,8 @@ class Cluster:
         """Returns when every worker that has a node is ready or has failed, and every link is warm."""
         await self._gateway.start()
         layout = await self._plan()
-        log.info("%s on %d %s worker(s): %s", layout.mode, len(layout.seats), layout.device, layout.reason)
+        workers = len(layout.seats) - layout.spare_seats
+        log.info("%s on %d %s worker(s): %s", layout.mode, workers, layout.device, layout.reason)
         self.ttft_slo_ms = self.ttft_slo_ms or _DEFAULT_TTFT_SLO_MS[layout.device]
         self.router.placer.aims = Aims(
             self.ttft_slo_ms / 1000, layout.adaptive, holds_first_token=self._has_target

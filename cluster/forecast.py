@@ -6,8 +6,9 @@ length of an answer, and the prompts ahead in the queue become streams in their 
 
 import math
 
+from cluster.bookings import Forecast
 from cluster.links import Link
-from cluster.records import Forecast, Member
+from cluster.members import Member
 from decode_worker.batch_control import MIN_SEQS
 from engine.scheduling.budget import MIN_CHUNK_TOKENS
 from prefill_worker.role import MAX_PASSES
@@ -24,12 +25,9 @@ def forecast(
 ) -> Forecast:
     """`cached` tokens need no reading, and `sent` ones cross the link."""
     abilities = reader.ready.abilities
-    work_s, is_long = (
-        abilities.cost.chunk_s(cached, length - cached),
-        length - cached > abilities.long_prompt_tokens,
-    )
-    ahead_s = reader.unread_us / 1e6
-    long_s = reader.unread_long_us / 1e6
+    work_s = abilities.cost.chunk_s(cached, length - cached)
+    is_long = length - cached > abilities.long_prompt_tokens
+    ahead_s, long_s = reader.unread_us / 1e6, reader.unread_long_us / 1e6
     if is_long:  # Later short prompts pass it, for as long as that lane stays as busy as it is.
         short_s = ahead_s - long_s
         ahead_s = long_s + max(short_s, MAX_PASSES * min(long_s, short_s)) + min(MAX_PASSES * work_s, short_s)
@@ -100,16 +98,15 @@ def streams_on(member: Member, lives: float = 0.0, share: float = 0.0) -> tuple[
 
 
 def reading_s(member: Member, work_s: float, position: float, streams: float, context: float) -> float:
+    """How long so much work takes beside those streams, in chunks at about `position`."""
     abilities, drift = member.ready.abilities, member.pace.chunk_drift
     cost, tokens = abilities.cost, float(abilities.chunk_tokens)
     stages = abilities.stages
-    streams_s, free = (
-        cost.decodes_s(streams / stages, context / stages),
-        max(0.0, cost.free_tokens - streams / stages),
-    )
+    in_step = streams / stages
+    streams_s, free = cost.decodes_s(in_step, context / stages), max(0.0, cost.free_tokens - in_step)
     if streams > 0.5 and abilities.chunking:
         in_time = cost.tokens_within(position, abilities.aim_s / drift - streams_s, free)
-        tokens = min(tokens, max(min(in_time, (member.step_tokens or math.inf) - streams / stages), MIN_CHUNK_TOKENS))
+        tokens = min(tokens, max(min(in_time, (member.step_tokens or math.inf) - in_step), MIN_CHUNK_TOKENS))
     # Each chunk reads the KV before it once more, which does none of the work.
     steps, rest = divmod(work_s / max(cost.chunk_s(position, tokens) - cost.chunk_s(position, 0), 1e-9), 1)
     steps /= stages  # They overlap, but for the last.

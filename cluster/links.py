@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 
+from cluster.members import Member
 from cluster.messages import Command
-from cluster.records import Member
 from kvtransfer.protocol import Connect, Disconnect
 
 RECONNECT_AFTER_S = 2.0

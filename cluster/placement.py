@@ -10,10 +10,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from operator import attrgetter
 
+from cluster.bookings import Booking, Forecast, Placement
 from cluster.forecast import forecast
 from cluster.links import Link, Links
+from cluster.members import Member
 from cluster.prefixes import Keys, Prefixes, keys_of
-from cluster.records import Booking, Forecast, Member, Placement, Record
+from cluster.records import Record
 from engine.scheduling.cost import Drift
 from engine.scheduling.request import Request
 
@@ -110,13 +112,11 @@ class Placer:
         if predicted.link_id is None or not self.aims.holds_first_token:
             return False
         aim_s = predicted.writer.ready.abilities.aim_s
-        second_s = max(
-            predicted.second_token_s, 2 * aim_s * self.aims.adaptive
-        )  # The writer may take a prompt.
-        return second_s > aim_s and waited_s + predicted.second_token_s < self.aims.ttft_s
+        may_be_late = self.aims.adaptive or predicted.second_token_s > aim_s  # Any writer may take a prompt.
+        return may_be_late and waited_s + predicted.second_token_s < self.aims.ttft_s
 
     def learn_start(self, predicted: Forecast, waited_s: float) -> None:
-        """Of the first token that comes from the writer."""
+        """`waited_s` is until the first token that came from the writer."""
         if predicted.ttft_s > self.aims.ttft_s / (2 * _MOST_MARGIN):
             self._errors[predicted.is_long].observe(predicted.ttft_s + predicted.second_token_s, waited_s)
 
@@ -144,9 +144,8 @@ class Placer:
                 links[min(usable, key=lambda each: members[each.receiver].load_tokens)] = None
         for writer in writers[:2] if readers else ():
             if usable := self._usable(writer):
-                links[
-                    min(usable, key=lambda each: (members[each.sender].unread_us, each.lag_s_per_token))
-                ] = None
+                best = min(usable, key=lambda each: (members[each.sender].unread_us, each.lag_s_per_token))
+                links[best] = None
         return (
             self._forecast(members[each.sender], members[each.receiver], each, keys, length) for each in links
         )
@@ -182,13 +181,11 @@ class Placer:
         if predicted.reader.streams:  # The chunks hold them up.
             seconds += predicted.work_s
         if self.aims.adaptive and predicted.link_id is None and predicted.reader.role != "colocated":
-            seconds += (
-                _NO_WAIT_SHARE * self.aims.ttft_s
-            )  # Pools keep streams smoother, so a small gain is none.
+            # Pools keep streams smoother, so a small gain is none.
+            seconds += _NO_WAIT_SHARE * self.aims.ttft_s
         if self.aims.adaptive and predicted.writer.reserved and predicted.fullness > 1:
-            seconds += (
-                self.aims.ttft_s
-            )  # Its place would depend on other workers' queues, which is not forecast.
+            # Its place would depend on other workers' queues, which is not forecast.
+            seconds += self.aims.ttft_s
         return False, seconds
 
     def _reason(self, chosen: Forecast, rival: Forecast) -> str:

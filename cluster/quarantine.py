@@ -7,7 +7,8 @@ died, so a suspect that gets a few tokens further is let go.
 
 from dataclasses import dataclass
 
-from cluster.records import Member, Record
+from cluster.members import Member
+from cluster.records import Record
 
 DEATHS_TO_SUSPECT = 2
 TRIAL_TOKENS = 8  # Four times as many after each further death, so a slow poison is caught too.

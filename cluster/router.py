@@ -13,7 +13,9 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import Literal
 
+from cluster.bookings import Forecast, Placement
 from cluster.links import Link, Links
+from cluster.members import Member
 from cluster.messages import (
     Cancel,
     Command,
@@ -31,7 +33,7 @@ from cluster.messages import (
 )
 from cluster.placement import Placer
 from cluster.quarantine import Quarantine, Trial
-from cluster.records import Forecast, Member, Placement, Record, Timeline, Totals
+from cluster.records import Record, Timeline, Totals
 from engine.scheduling.request import PromptScores, Request, Token
 from kvtransfer.protocol import Announce, FirstToken, Grant, HandoffFailed, LinkDown, LinkUp, Received
 

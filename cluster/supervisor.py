@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from cluster.layout import Layout, Seat
+from cluster.members import Member
 from cluster.messages import Event, Hello, Leaving, Notice, Pulse, Ready, Role, StartFailed
-from cluster.records import Member
 from cluster.router import Router
 
 MAX_BACK_OFF_S = 60.0
@@ -146,6 +146,9 @@ class Supervisor:
     def follow(self, layout: Layout, now_s: float) -> None:
         self.layout, seats = layout, {seat.worker_id: seat for seat in layout.seats}
         moved = [post for worker_id, post in self.posts.items() if seats.get(worker_id) != post.seat]
+        if layout.fills and self._empty_seats:  # A seat that was drained, and has gone with its node.
+            self._empty_seats -= sum(post.state in ("off", "draining") for post in moved)
+            self._empty_seats = max(0, self._empty_seats)
         if running := [post.seat.worker_id for post in moved if post.state not in ("off", "waiting", "dead")]:
             self.lost(running, f"{', '.join(running)} lost its node", now_s)
         for post in moved:

@@ -8,7 +8,8 @@ import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from cluster.records import Placement, Timeline
+from cluster.bookings import Placement
+from cluster.records import Timeline
 from twinpool.errors import RequestError
 from twinpool.options import MAX_BODY_BYTES
 

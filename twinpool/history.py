@@ -5,7 +5,8 @@ from collections import deque
 from itertools import takewhile
 from typing import Any
 
-from cluster.records import Forecast, Placement, Timeline
+from cluster.bookings import Forecast, Placement
+from cluster.records import Timeline
 from twinpool.calls import Call
 from twinpool.errors import RequestError
 

@@ -11,8 +11,10 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from cluster.bookings import Route
 from cluster.cluster import Cluster
-from cluster.records import Member, Route, Timeline
+from cluster.members import Member
+from cluster.records import Timeline
 from cluster.router import Cause
 from twinpool.calls import Call
 from twinpool.choices import Choice

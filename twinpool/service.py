@@ -149,7 +149,7 @@ class Service:
             await self._compile(ask.grammar, ask.grammar_param)
         call.prompt_tokens = sum(map(len, ask.prompts))
         self.history.add(call, len(generation.requests))
-        if self._refuses_early:
+        if self._refuses_early and generation.requests[0].priority >= 0:  # Others pass the queue.
             self._screen(call, generation.requests[0])
         return generation
 

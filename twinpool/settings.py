@@ -116,8 +116,8 @@ class Settings(BaseModel):
         _CLUSTER, "With --max-workers, the fewest workers.", "1",
     )] = None
     max_workers: Annotated[Workers | None, About(
-        _CLUSTER, "Add and remove workers as the load changes, up to this many. A Ray cluster's autoscaler is "
-        "asked for the nodes.", "the number stays as it is",
+        _CLUSTER, "Add and remove workers as the load changes, up to this many. A Ray cluster's autoscaler "
+        "is asked for the nodes.", "the number stays as it is",
     )] = None
     launcher: Annotated[Literal["ray", "local"] | None, _Choice, About(
         _CLUSTER, "Ray actors, on the cluster in RAY_ADDRESS or an embedded one; or plain processes "

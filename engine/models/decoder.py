@@ -82,9 +82,8 @@ class Decoder:
         for sliding, run in groupby(range(len(self.layers)), self._rope_of.__getitem__):
             if sliding not in ropes:
                 angles = batch.positions[:, None] * self._frequencies[sliding]
-                ropes[sliding] = torch.cat((angles.cos(), angles.sin()), dim=1) * (
-                    1 if sliding else self.spec.rope_amplitude
-                )
+                amplitude = 1 if sliding else self.spec.rope_amplitude
+                ropes[sliding] = amplitude * torch.cat((angles.cos(), angles.sin()), dim=1)
             alike = [self.layers[index] for index in run]
             for layers in [[layer] for layer in alike] if progress else [alike]:
                 self.kernels.run_layers(layers, hidden, batch, ropes[sliding], cache, self._replayable)

@@ -4,10 +4,11 @@ import random
 
 import pytest
 
+from cluster.members import Member
 from cluster.messages import Pace, Progress, Submit
 from cluster.placement import Aims
 from cluster.prefixes import Prefixes, keys_of
-from cluster.records import Member, Timeline
+from cluster.records import Timeline
 from cluster.router import Deliver, Router, Send
 from engine.scheduling.request import Request, Sample, Token
 from kvtransfer.protocol import Connect, Disconnect, LinkUp, Received

@@ -2,9 +2,10 @@ from collections import Counter
 
 import pytest
 
+from cluster.members import Member
 from cluster.messages import Cancel, Reserve, Submit, Vacate
 from cluster.quarantine import TRIAL_TOKENS
-from cluster.records import Member, Timeline
+from cluster.records import Timeline
 from cluster.router import Deliver, Fail, Router, Send
 from engine.scheduling.request import PromptScores, Request, Sample, Token
 from kvtransfer.protocol import Announce, Connect, HandoffFailed, LinkDown, LinkUp, Received

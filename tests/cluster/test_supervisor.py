@@ -153,3 +153,11 @@ def test_an_operator_cannot_drain_the_last_worker_or_change_fixed_roles():
     assert rig.wait(1) == [(End, A)]
     admin.add_worker()
     assert rig.wait(1) == [(Launch, A)]
+
+
+def test_removing_a_drained_workers_node_costs_no_other_worker():
+    rig = Rig(nodes=3)
+    Admin(rig.supervisor, Balancer(rig.router), None).drain_worker(A, rig.now)
+    assert rig.wait(1) == [(End, A)]
+    rig.supervisor.follow(rig.supervisor.layout.on(NODES[1:]), rig.now)
+    assert rig.wait(1) == [] and rig.states == ["ready", "ready"]

@@ -4,10 +4,10 @@ import pytest
 
 from cluster.messages import Submit
 from engine.steering import Steerer
-from tests.support.models import load_runner
+from tests.support.models import SMOL, load_runner
 from tests.support.policy import Bench
 from tests.support.server import Server, free_port
-from tests.support.smol import KEYS, LIMITS, SMOL
+from tests.support.smol import KEYS, LIMITS
 from twinpool.generation import Ask, Rules
 from twinpool.model import describe_model
 from twinpool.options import Options

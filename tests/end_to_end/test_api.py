@@ -8,8 +8,9 @@ import openai
 import psutil
 import pytest
 
+from tests.support.models import SMOL
 from tests.support.server import Api, Server, marked_processes, wait_until
-from tests.support.smol import KEYS, LIMITS, QUESTION, SMOL, STORY
+from tests.support.smol import KEYS, LIMITS, QUESTION, STORY
 
 BLOCK_BYTES = 16 * 2 * 30 * 3 * 64 * 4
 

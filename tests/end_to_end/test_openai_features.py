@@ -6,8 +6,9 @@ from collections import defaultdict
 import jsonschema
 import pytest
 
+from tests.support.models import SMOL
 from tests.support.server import wait_until
-from tests.support.smol import QUESTION, SMOL, STORY
+from tests.support.smol import QUESTION, STORY
 
 CITY = {
     "type": "object",

@@ -15,8 +15,9 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from huggingface_hub import InferenceClient
 from huggingface_hub.errors import ValidationError
 
+from tests.support.models import SMOL
 from tests.support.server import Api, wait_until
-from tests.support.smol import KEYS, QUESTION, SMOL, STORY
+from tests.support.smol import KEYS, QUESTION, STORY
 from twinpool.rpc import twinpool_pb2 as proto
 from twinpool.rpc.twinpool_pb2_grpc import TwinpoolStub
 

@@ -10,9 +10,10 @@ or overwritten by a late transfer therefore fails at once.
 from collections import Counter, defaultdict, deque
 from itertools import accumulate
 
+from cluster.members import Member
 from cluster.messages import Ready
 from cluster.placement import Aims
-from cluster.records import Member, Timeline
+from cluster.records import Timeline
 from cluster.router import Deliver, Fail, Router, Send
 from cluster.worker_policy import WorkerPolicy
 from engine.scheduling.blocks import BLOCK_SIZE

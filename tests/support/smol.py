@@ -1,9 +1,5 @@
 """What the tests that share a SmolLM2 server have in common."""
 
-from tests.support.models import SMOL
-
-__all__ = ["KEYS", "LIMITS", "QUESTION", "SMOL", "STORY"]
-
 KEYS = ("first-key", "second-key")
 LIMITS = ["--dtype", "float32", "--max-model-len", 1024, "--max-num-batched-tokens", 50]
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]

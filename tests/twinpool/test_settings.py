@@ -169,3 +169,28 @@ def test_listening_beyond_loopback_without_a_key_is_warned_of(monkeypatch):
 
 def test_the_reference_page_is_current():
     assert (Path(__file__).parents[2] / "docs/settings.md").read_text() == markdown(), "run `make docs`"
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"min_workers": 2}, "needs --max-workers"),
+        ({"max_workers": 2, "workers": 3}, "--workers 3 is too large for --max-workers 2"),
+        ({"max_workers": 4, "mode": "disaggregated"}, "pools of a fixed size"),
+        ({"max_workers": 4, "decode_workers": 1}, "the router sizes the pools"),
+        ({"mode": "colocated", "decode_tensor_parallel_size": 2}, "are TP1 and TP2"),
+    ],
+)
+def test_sizes_and_shapes_that_exclude_each_other_are_named(given, cause):
+    with pytest.raises(ValueError, match=cause):
+        Settings(**given)
+
+
+def test_early_refusal_needs_a_stated_target_and_leaves_the_fixed_modes_as_they_were():
+    cases = [
+        {},
+        {"ttft_slo_ms": 9},
+        {"ttft_slo_ms": 9, "mode": "colocated"},
+        {"mode": "colocated", "early_refusal": True},
+    ]
+    assert [Settings(**each).refuses_early for each in cases] == [False, True, False, True]

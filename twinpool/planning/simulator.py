@@ -17,9 +17,10 @@ from typing import Any
 from cluster.balancer import Balancer
 from cluster.layout import Layout, Node, Seat, Wishes, plan_layout
 from cluster.limits import Derivation
+from cluster.members import Member
 from cluster.messages import Command, Gather, Ready, Role, Started, Status
 from cluster.placement import Aims
-from cluster.records import Member, Timeline
+from cluster.records import Timeline
 from cluster.router import Deliver, Router, Send
 from cluster.worker_config import Knobs
 from cluster.worker_policy import WorkerLimits, WorkerPolicy

@@ -13,11 +13,13 @@ from engine.batch import Batch
 from engine.kernels.cpu import attention, matmul, simd
 from engine.kernels.cpu.graph import Call, Graph
 from engine.kernels.cpu.simd import Array
+from engine.kernels.cpu.tiles import PANEL_WIDTH
 from engine.kernels.interface import AttentionLayer, Layer, Norm, Projection
 from engine.kernels.reference import ReferenceKernels
 from engine.kv_cache import KVCache
 
 _ARENA_BYTES = 64 << 20
+_SLAB_ROWS = 1024  # Whole groups of panels, of either width.
 _GRAPH_ROWS = 4  # In larger steps Python's share is small, and a graph's own memory is not.
 _NOTHING = np.empty(0, np.float32)
 _NO_HEAD_NORMS = np.empty((0, 0), np.float32)
@@ -49,7 +51,7 @@ class CpuKernels(ReferenceKernels):
     ) -> Projection:
         weight = self._stored(weight)
         self._weight_types.add(weight.dtype)
-        panels = self._keep(matmul.pack(_bits(weight), gated))
+        panels = self._packed(weight, gated)
         outputs = len(weight) // 2 if gated else len(weight)
         biases = _NOTHING if bias is None else matmul.pack(_bits(bias.float()[:, None]), gated).ravel()
         scales, eps = (norm.weight.float().numpy().copy(), float(norm.eps)) if norm else (_NOTHING, 0.0)
@@ -118,17 +120,27 @@ class CpuKernels(ReferenceKernels):
         # Widening 16-bit weights in registers is exact, so float32 leaves them as they are.
         return weight if self._dtype == torch.float32 else weight.to(self._dtype)
 
-    def _keep(self, panels: Array) -> Array:
+    def _packed(self, weight: torch.Tensor, gated: bool) -> Array:
+        """A slab at a time, since packing takes several times the memory of what it packs."""
+        sides = weight.unflatten(0, (1 + gated, -1))
+        *whole, last = sides.split(_SLAB_ROWS, dim=1)
+        tail = matmul.pack(_bits(last.flatten(0, 1)), gated)
+        each = _SLAB_ROWS * len(sides) // PANEL_WIDTH
+        panels = self._allocate((len(whole) * each + len(tail)) * tail[0].nbytes).view(tail.dtype)
+        panels = panels.reshape(-1, *tail.shape[1:])
+        for index, slab in enumerate(whole):
+            panels[index * each :][:each] = matmul.pack(_bits(slab.flatten(0, 1)), gated)
+        panels[-len(tail) :] = tail
+        return panels
+
+    def _allocate(self, size_bytes: int) -> Array:
         """Lays small weights end to end in large allocations, which get huge pages."""
-        if panels.nbytes >= _ARENA_BYTES // 8:
-            memory = host.allocate(panels.nbytes)
-        else:
-            if panels.nbytes > len(self._arena):
-                self._arena = host.allocate(_ARENA_BYTES)
-            memory, self._arena = np.split(self._arena, [panels.nbytes])
-        kept = memory.view(panels.dtype).reshape(panels.shape)
-        kept[:] = panels
-        return kept
+        if size_bytes >= _ARENA_BYTES // 8:
+            return host.allocate(size_bytes)
+        if size_bytes > len(self._arena):
+            self._arena = host.allocate(_ARENA_BYTES)
+        memory, self._arena = np.split(self._arena, [size_bytes])
+        return memory
 
 
 def _head_norms(layer: AttentionLayer) -> tuple[Array, float]:
