@@ -16,6 +16,7 @@ from pathlib import Path
 from cluster.layout import Wishes
 from cluster.worker_config import Knobs
 from engine.models.config import built_in_spec
+from twinpool.load.goodput import crossing
 from twinpool.load.report import ATTAINMENT, Summary, Targets
 from twinpool.load.traces import TraceFormat, read_trace
 from twinpool.load.workload import Workload, one_after_another
@@ -25,7 +26,6 @@ from twinpool.planning.question import Question
 from twinpool.planning.simulator import Deployment
 
 TARGETS = [(500, 15), (1500, 25), (5000, 60)]
-BRACKET = 1.12  # The most that the two rates may differ by.
 LOWEST_SHARE = 0.08  # Of the rough capacity. What fails there has no goodput to speak of.
 
 
@@ -47,25 +47,10 @@ class Case:
         return self.question.simulate(layout, rate, repeat=True, give_up=False)
 
     def goodput(self, layout: Deployment, rate: float) -> float:
-        """A secant search on the logarithm of the rate."""
-        seen: dict[float, float] = {}
-        while True:
-            seen[rate] = self.run(layout, rate).attainment - ATTAINMENT
-            low = max((each for each in seen if seen[each] >= 0), default=None)
-            high = min((each for each in seen if seen[each] < 0 and each > (low or 0)), default=None)
-            if low and high:
-                share = seen[low] / (seen[low] - seen[high])
-                if high / low <= BRACKET:
-                    return low * (high / low) ** share
-                rate = low * (high / low) ** min(max(share, 0.2), 0.8)
-                continue
-            if rate <= LOWEST_SHARE * self.capacity:
-                return 0.0
-            before, slope = [*seen][-2:][0], -0.35
-            if before != rate:
-                slope = min(-0.02, (seen[rate] - seen[before]) / math.log(rate / before))
-            step = min(0.8, abs(seen[rate] / slope) + 0.03)
-            rate = max(rate * math.exp(step if low else -step), LOWEST_SHARE * self.capacity)
+        def surplus(rate: float) -> float:
+            return self.run(layout, rate).attainment - ATTAINMENT
+
+        return crossing(surplus, rate, LOWEST_SHARE * self.capacity, math.inf)[0]
 
     def best(self, layouts: list[Deployment], rate: float) -> Deployment:
         return max(layouts, key=lambda each: self.run(each, rate).attainment)

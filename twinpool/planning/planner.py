@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import count
 
-from twinpool.load.goodput import highest_rate
+from twinpool.load.goodput import crossing, highest_rate
 from twinpool.load.report import ATTAINMENT, Summary
 from twinpool.planning.layouts import Layouts
 from twinpool.planning.question import Question
@@ -16,14 +16,16 @@ from twinpool.planning.simulator import Deployment
 
 PRECISION = 0.04
 MAX_GPUS = 1024
-_USUAL_SHARE = 0.9  # Of the rough capacity, as a first guess at goodput.
+# Of the rough capacity, as a first guess at goodput, by whether the largest requests may be refused.
+_USUAL_SHARE = {False: 0.8, True: 1.2}
+_REACH = 256  # How many times higher or lower than its guess a search goes.
 
 
 @dataclass(frozen=True)
 class Candidate:
     deployment: Deployment
     goodput_rps: float | None  # None where a rate was given, and nothing searched for.
-    rate_rps: float
+    rate_rps: float  # The one that was run, or the nearest to goodput.
     summary: Summary  # At that rate.
 
     @property
@@ -40,6 +42,7 @@ class Planner:
         self._runs = ProcessPoolExecutor(cores, multiprocessing.get_context("spawn")) if cores > 1 else None
         # Layouts with the same bottleneck reach about the same share of their rough capacity.
         self._shares: dict[str, float] = {}
+        self._slope: float | None = None  # Of attainment against rate.
 
     def close(self) -> None:
         for pool in filter(None, (self._runs, self._searches)):
@@ -50,8 +53,9 @@ class Planner:
 
         def judge(deployment: Deployment) -> Candidate:
             if rate_rps:
-                return Candidate(deployment, None, rate_rps, self._run(question, deployment, rate_rps, False))
-            return self._search(question, deployment, *layouts.capacity(deployment))
+                return Candidate(deployment, None, rate_rps, self._run(question, deployment, rate_rps))
+            search = self._interpolate if question.early_refusal else self._search
+            return search(question, deployment, *layouts.capacity(deployment))
 
         layouts, turns = Layouts(question), defaultdict[str, Iterator[int]](count)
         # One of each bottleneck first, so that the rest start from its share.
@@ -65,7 +69,11 @@ class Planner:
             question, found = question_for(gpus), list[Deployment]()
 
             def attempt(deployment: Deployment) -> None:
-                if not found and self._run(question, deployment, rate_rps, True).attainment >= ATTAINMENT:
+                if (
+                    not found
+                    and self._run(question, deployment, rate_rps, repeat=True, give_up=True).attainment
+                    >= ATTAINMENT
+                ):
                     found.append(deployment)
 
             layouts = Layouts(question)
@@ -73,7 +81,7 @@ class Planner:
             return bool(found)
 
         needed = rate_rps * Layouts(question_for(1)).gpu_s
-        low, high = 0, min(MAX_GPUS, math.ceil(needed / _USUAL_SHARE))
+        low, high = 0, min(MAX_GPUS, math.ceil(needed / _USUAL_SHARE[question_for(1).early_refusal]))
         while not enough(high):
             if high >= min(MAX_GPUS, 8 + 32 * needed):  # Nearly idle, so more would not help.
                 return None
@@ -90,17 +98,40 @@ class Planner:
         runs: dict[float, Summary] = {}
 
         def meets(rate_rps: float) -> bool:
-            runs[rate_rps] = self._run(question, deployment, rate_rps, True)
+            runs[rate_rps] = self._run(question, deployment, rate_rps, repeat=True, give_up=True)
             return runs[rate_rps].attainment >= ATTAINMENT
 
         share = self._shares.get(bottleneck)
-        guess = capacity * (share * (1 + PRECISION) if share else _USUAL_SHARE)
-        if goodput_rps := highest_rate(meets, guess, PRECISION, stride=1 if share else 2):
+        guess = capacity * (share * (1 + PRECISION) if share else _USUAL_SHARE[False])
+        if goodput_rps := highest_rate(meets, guess, PRECISION, stride=1 if share else 2, reach=_REACH):
             self._shares[bottleneck] = goodput_rps / capacity
             return Candidate(deployment, goodput_rps, goodput_rps, runs[goodput_rps])
-        return Candidate(deployment, 0.0, min(runs), self._run(question, deployment, min(runs), False))
+        return Candidate(deployment, 0.0, min(runs), self._run(question, deployment, min(runs)))
 
-    def _run(self, question: Question, deployment: Deployment, rate_rps: float, as_a_test: bool) -> Summary:
+    def _interpolate(
+        self, question: Question, deployment: Deployment, capacity: float, bottleneck: str
+    ) -> Candidate:
+        runs: dict[float, Summary] = {}
+
+        def surplus(rate_rps: float) -> float:
+            runs[rate_rps] = self._run(question, deployment, rate_rps, repeat=True)
+            return runs[rate_rps].attainment - ATTAINMENT
+
+        guess = capacity * self._shares.get(bottleneck, _USUAL_SHARE[True])
+        goodput_rps, self._slope = crossing(surplus, guess, guess / _REACH, guess * _REACH, self._slope)
+        if goodput_rps:
+            self._shares[bottleneck] = goodput_rps / capacity
+        nearest = min(runs, key=lambda each: abs(each - goodput_rps))
+        return Candidate(deployment, goodput_rps, nearest, runs[nearest])
+
+    def _run(
+        self,
+        question: Question,
+        deployment: Deployment,
+        rate_rps: float,
+        repeat: bool = False,
+        give_up: bool = False,
+    ) -> Summary:
         if not self._runs:
-            return question.simulate(deployment, rate_rps, as_a_test, as_a_test)
-        return self._runs.submit(question.simulate, deployment, rate_rps, as_a_test, as_a_test).result()
+            return question.simulate(deployment, rate_rps, repeat, give_up)
+        return self._runs.submit(question.simulate, deployment, rate_rps, repeat, give_up).result()

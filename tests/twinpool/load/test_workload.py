@@ -1,10 +1,11 @@
+import math
 import statistics
 from itertools import pairwise
 
 import pytest
 
 from engine.errors import SetupError
-from twinpool.load.goodput import highest_rate
+from twinpool.load.goodput import crossing, highest_rate
 from twinpool.load.report import Tally, Targets
 from twinpool.load.workload import Item, Workload, of_lengths, one_after_another
 
@@ -55,3 +56,16 @@ def test_a_request_may_have_one_late_gap_in_a_hundred_and_a_refusal_is_a_miss():
 def test_the_search_ends_just_under_the_limit(limit):
     (found,) = {highest_rate(lambda rate: rate <= limit, guess, 0.03, 2) for guess in (7, 10, 25)}
     assert limit / 1.03 < found <= limit and highest_rate(lambda rate: False, 10, 0.03) == 0
+
+
+@pytest.mark.parametrize("guess", [1, 80, 101, 5000])
+@pytest.mark.parametrize("slope", [None, 0.3])
+@pytest.mark.parametrize(
+    "attainment", [lambda rate: 0.9 - 0.4 * math.log(rate / 100), lambda rate: 90 / rate]
+)
+def test_a_gentle_fall_is_interpolated_to_within_three_percent(attainment, slope, guess):
+    found, _ = crossing(lambda rate: min(1, max(0, attainment(rate))) - 0.9, guess, 0.01, 1e6, slope)
+    assert found == pytest.approx(100, rel=0.025)
+    assert [
+        crossing(lambda rate, surplus=each: surplus, guess, 0.01, 1e6, slope)[0] for each in (-0.5, 0.1)
+    ] == [0, 1e6]
