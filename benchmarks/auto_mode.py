@@ -13,7 +13,7 @@ from dataclasses import astuple, replace
 from functools import cache
 from pathlib import Path
 
-from cluster.layout import Wishes
+from cluster.wishes import Wishes
 from cluster.worker_config import Knobs
 from engine.models.config import built_in_spec
 from twinpool.load.goodput import crossing

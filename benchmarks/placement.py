@@ -7,7 +7,7 @@ import random
 import statistics
 import time
 
-from cluster.layout import Wishes
+from cluster.wishes import Wishes
 from cluster.worker_config import Knobs
 from engine import collector
 from engine.models.config import built_in_spec

@@ -14,7 +14,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from cluster.layout import Wishes
+from cluster.wishes import Wishes
 from cluster.worker_config import Knobs
 from twinpool.load.client import run_load
 from twinpool.load.own_server import OWN_USE, own_server

@@ -15,13 +15,14 @@ from cluster.balancer import Balancer
 from cluster.description import describe
 from cluster.gateway import Gateway
 from cluster.launchers import Launcher
-from cluster.layout import Layout, Node, NoNodeError, Seat, Wishes, plan_layout
+from cluster.layout import Layout, Node, NoNodeError, Seat, plan_layout
 from cluster.messages import Event, Gather, Notice, StepTimed
 from cluster.placement import Aims
 from cluster.router import Deliver, Fail, Router, Send
 from cluster.sizing import Sizer
 from cluster.stream import Stream, UnservedError, Waker, Why
 from cluster.supervisor import REMIND_EVERY_S, End, Launch, Post, Supervisor
+from cluster.wishes import Wishes
 from cluster.worker_config import Knobs, ModelSource, WorkerConfig
 from engine.errors import SetupError, ShortOfMemoryError, first_line
 from engine.scheduling.request import Request, Token

@@ -1,11 +1,12 @@
 """Decides the mode, and which worker runs on which node, as nodes come and go. Pure."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Literal
 
 from cluster.messages import Role
+from cluster.wishes import Wishes
 from engine.errors import SetupError
 from engine.parallel import Parallel
 
@@ -32,45 +33,6 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Wishes:
-    mode: Literal["auto", "colocated", "disaggregated"] = "auto"
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    workers: int | None = None
-    prefill_workers: int | None = None
-    decode_workers: int | None = None
-    min_workers: int | None = None
-    max_workers: int | None = None
-    tensor_parallel_size: int = 1
-    pipeline_parallel_size: int = 1
-    prefill_tensor_parallel_size: int | None = None
-    prefill_pipeline_parallel_size: int | None = None
-    decode_tensor_parallel_size: int | None = None
-    decode_pipeline_parallel_size: int | None = None
-
-    def parallel(self, role: Role) -> Parallel:
-        """Workers are colocated only where the pools have one shape."""
-        tensor, pipeline = (
-            (self.prefill_tensor_parallel_size, self.prefill_pipeline_parallel_size)
-            if role == "prefill"
-            else (self.decode_tensor_parallel_size, self.decode_pipeline_parallel_size)
-        )
-        return Parallel(tensor or self.tensor_parallel_size, pipeline or self.pipeline_parallel_size)
-
-    @property
-    def shapes_differ(self) -> bool:
-        return self.parallel("prefill") != self.parallel("decode")
-
-    @property
-    def count(self) -> int | None:
-        """How many workers to start with, if the settings say."""
-        if self.max_workers and not (self.workers or self.prefill_workers or self.decode_workers):
-            return self.min_workers or 1
-        if self.workers or not (self.prefill_workers or self.decode_workers):
-            return self.workers
-        return (self.prefill_workers or 1) + (self.decode_workers or 1)
-
-
-@dataclass(frozen=True)
 class Seat:
     worker_id: str
     role: Role
@@ -93,7 +55,7 @@ class Layout:
     reason: str
     device: Literal["cpu", "cuda"]
     seats: tuple[Seat, ...]
-    wishes: Wishes = Wishes()
+    wishes: Wishes = field(default_factory=Wishes)
     fills: bool = False  # There are seats for all GPUs, or else for all nodes, whichever nodes there are.
     labelled: bool = False  # Only labelled nodes are used.
     seats_per_place: int = 1  # How many workers may share a GPU, or a node that has none.
@@ -128,11 +90,12 @@ class Layout:
 
     def lacking(self, workers: int | None = None) -> list[str]:
         """What it would take to have every worker that was asked for, and both pools."""
-        spare = len(self.seats) - (len(self.seats) if workers is None else workers)
-        waiting = Counter([seat.role for seat in self.seats if not seat.node][::-1][spare:][::-1])
+        housed_first = sorted(self.seats, key=lambda seat: not seat.node)
+        waiting = Counter(seat.role for seat in housed_first[:workers] if not seat.node)
         if self.fills:
             roles = _POOLS if self.mode == "disaggregated" else ("colocated",)
-            waiting.update(role for role in roles if all(seat.role != role for seat in self.seats))
+            needed = roles[-1:] if self.adaptive else roles  # The balancer can make a prefill pool.
+            waiting.update(role for role in needed if all(seat.role != role for seat in self.seats))
         return [
             f"{self._need(role)} for {missing} {role} worker(s)"
             + (

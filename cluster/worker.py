@@ -140,10 +140,8 @@ class Worker:
         with self._changed:
             now = time.monotonic()
             # In a full pipeline a step also waits its turn, and one ends in each stage's time.
-            step_s, peers = (
-                min(now - self._step_started_s, stages * (now - self._busy_since_s)),
-                self._crew.peers,
-            )
+            step_s = min(now - self._step_started_s, stages * (now - self._busy_since_s))
+            peers = self._crew.peers
             self._policy.commit(samples, step_s, now)
             self._step_started_s = now  # A step that was launched ahead starts here.
             if self._shapes:  # From end to end, so that planning counts too.

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from cluster.layout import Wishes
+from cluster.wishes import Wishes
 from engine.errors import SetupError
 from engine.grammars import Grammars
 from engine.models.config import built_in_spec, read_spec

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from cluster.cluster import Cluster, Patience
 from cluster.launchers import Launcher
-from cluster.layout import Wishes
+from cluster.wishes import Wishes
 from cluster.worker_config import Knobs, ModelSource
 from engine import collector
 from engine.models.files import fetch_weights

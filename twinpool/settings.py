@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from cluster.layout import Wishes
+from cluster.wishes import Wishes
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -3,8 +3,8 @@
 import pytest
 
 from cluster.balancer import REVERSE_AFTER_S
-from cluster.layout import Wishes
 from cluster.sizing import Sizer
+from cluster.wishes import Wishes
 from cluster.worker_config import Knobs
 from engine.models.config import built_in_spec
 from twinpool.load.report import Targets

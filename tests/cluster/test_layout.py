@@ -1,6 +1,7 @@
 import pytest
 
-from cluster.layout import Node, Wishes, plan_layout
+from cluster.layout import Node, plan_layout
+from cluster.wishes import Wishes
 from engine.errors import SetupError
 
 
@@ -71,7 +72,8 @@ def seats(layout):
 
 def test_labels_decide_the_pools_and_the_seats_follow_the_nodes():
     found = labelled("", "decode", "prefill", "decode", gpus=2)
-    layout = plan_layout(Wishes(), found[:2], True)
+    layout = plan_layout(Wishes("disaggregated"), found[:2], True)
+    assert plan_layout(Wishes(), found[:2], True).seats == layout.seats
     assert (layout.mode, seats(layout)) == ("disaggregated", "decode-0@n1 decode-1@n1")
     assert layout.lacking() == ["a free GPU for 1 prefill worker(s), labelled twinpool/role=prefill"]
     layout = layout.on(found)

@@ -2,11 +2,12 @@ import pytest
 
 from cluster.admin import Admin, NotNowError
 from cluster.balancer import Balancer
-from cluster.layout import Node, Wishes, plan_layout
+from cluster.layout import Node, plan_layout
 from cluster.messages import Hello, Leaving, Notice, Pulse, StartFailed
 from cluster.records import Timeline
 from cluster.router import Router
 from cluster.supervisor import End, Launch, Supervisor
+from cluster.wishes import Wishes
 from engine.scheduling.request import Request
 from tests.support.policy import ready
 

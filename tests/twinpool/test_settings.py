@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from cluster.layout import Wishes
+from cluster.wishes import Wishes
 from cluster.worker_config import Knobs
 from engine.errors import SetupError
 from twinpool import cli, server

@@ -83,7 +83,7 @@ def plan(
     MODEL is a hub name, a folder or a built-in shape such as llama-3.1-8b. It takes every flag of `serve`.
     """
     settings = settings_from(options, model_argument)
-    from cluster.layout import Wishes
+    from cluster.wishes import Wishes
     from cluster.worker_config import Knobs
     from engine.host import usable_cores
     from engine.parallel import Parallel

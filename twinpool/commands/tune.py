@@ -54,7 +54,8 @@ def tune(
     CPU too. It takes every flag of `serve`. The exit status is 1 if no setting will do.
     """
     settings = settings_from(options, model_argument)
-    from cluster.layout import Wishes, plan_layout
+    from cluster.layout import plan_layout
+    from cluster.wishes import Wishes
     from twinpool import tuning
     from twinpool.load.own_server import OWN_USE
     from twinpool.runtime import open_runtime
@@ -96,6 +97,6 @@ def tune(
     remark = " ".join([found, *tuning.what_bounded(best, trials)])
     chosen = {"max-num-seqs": best.batch_size, "max-num-batched-tokens": best.token_budget}
     if bounds.ttft_slo_ms or bounds.latency_slo_ms:  # A queue would add to both.
-        chosen["max-concurrent-requests"] = clients
+        chosen |= {"max-concurrent-requests": clients, "early-refusal": False}  # That limit does its job.
     write_yaml(output, "tune", remark, given_settings(settings) | chosen)
     click.echo(f"{remark}\nWrote {output} for `twinpool serve --config`.")

@@ -4,8 +4,8 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from cluster.layout import Wishes
 from cluster.messages import Role
+from cluster.wishes import Wishes
 from twinpool.load.report import table
 from twinpool.planning.hardware import GPUS_PER_NODE
 from twinpool.planning.planner import PRECISION, Candidate

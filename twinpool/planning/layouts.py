@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from itertools import product
 
-from cluster.layout import Wishes
+from cluster.wishes import Wishes
 from engine.parallel import Parallel
 from twinpool.planning.profile import Profile
 from twinpool.planning.question import Question

@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import replace
 from statistics import median
 
-from cluster.layout import Wishes
 from cluster.messages import Machine, Ready, StepTimed
+from cluster.wishes import Wishes
 from engine.errors import SetupError
 from engine.scheduling.blocks import BLOCK_SIZE
 from twinpool.load.client import Endpoint, run_load

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from cluster.layout import Wishes
 from cluster.messages import Role
+from cluster.wishes import Wishes
 from cluster.worker_config import Knobs
 from engine import collector
 from engine.errors import SetupError, ShortOfMemoryError

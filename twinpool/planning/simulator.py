@@ -15,13 +15,14 @@ from itertools import count
 from typing import Any
 
 from cluster.balancer import Balancer
-from cluster.layout import Layout, Node, Seat, Wishes, plan_layout
+from cluster.layout import Layout, Node, Seat, plan_layout
 from cluster.limits import Derivation
 from cluster.members import Member
 from cluster.messages import Command, Gather, Ready, Role, Started, Status
 from cluster.placement import Aims
 from cluster.records import Timeline
 from cluster.router import Deliver, Router, Send
+from cluster.wishes import Wishes
 from cluster.worker_config import Knobs
 from cluster.worker_policy import WorkerLimits, WorkerPolicy
 from engine.memory import MemoryBudget

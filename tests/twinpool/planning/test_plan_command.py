@@ -5,7 +5,7 @@ import click
 import pytest
 import yaml
 
-from cluster.layout import Wishes
+from cluster.wishes import Wishes
 from cluster.worker_config import Knobs
 from engine.errors import SetupError
 from engine.models.config import built_in_spec

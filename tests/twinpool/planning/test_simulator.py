@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from cluster.layout import Wishes
 from cluster.messages import StepTimed
+from cluster.wishes import Wishes
 from cluster.worker_config import Knobs
 from engine.errors import SetupError
 from engine.models.config import built_in_spec
