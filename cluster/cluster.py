@@ -228,7 +228,7 @@ class Cluster:
                     nodes = await self._in_launcher(self._launcher.nodes)
                     self.supervisor.follow(self.supervisor.layout.on(nodes), time.monotonic())
                     self._carry_out()
-                    if self._sizer and self._asked_for != self.supervisor.size:
+                    if self._sizer:
                         await self._ask_for_nodes()
                 for worker_id, post in list(self.supervisor.posts.items()):
                     if post.state == "starting" and len(post.pids) < post.seat.parallel.ranks:
@@ -248,7 +248,10 @@ class Cluster:
     # Outputs
 
     async def _ask_for_nodes(self) -> None:
-        layout, workers = self.supervisor.layout, self.supervisor.size
+        """Only while one is lacking. Ray may count a standing request against an idle node, and keep it."""
+        layout, lacking = self.supervisor.layout, any(not post.seat.node for post in self.supervisor.occupied)
+        if (workers := self.supervisor.size * lacking) == self._asked_for:
+            return
         parallel, cores = layout.seats[0].parallel, min((node.cores for node in layout.nodes), default=1)
         stage = {"GPU": parallel.tensor} if layout.device == "cuda" else {"CPU": cores}  # A whole node.
         await self._in_launcher(self._launcher.ask_for, [stage] * parallel.pipeline * workers)
