@@ -21,6 +21,7 @@ from cluster.messages import Notice, Role
 from cluster.router import Router
 
 WINDOW_S, _LOOK_EVERY_S = 10.0, 0.5
+_LOOKS = round(WINDOW_S / _LOOK_EVERY_S)
 AGREE_FOR_S = 2.0  # A move waits until this long has asked for it,
 REVERSE_AFTER_S = 30.0  # and this long after the opposite move; unless room or time has run short.
 _SAMPLE = 64  # Prompts that are forecast at each look.
@@ -79,7 +80,7 @@ class Balancer:
         self._router = router
         self.changes: deque[Change] = deque(maxlen=50)
         self._notices: list[Notice] = []
-        self._looks: deque[_Look] = deque(maxlen=round(WINDOW_S / _LOOK_EVERY_S))
+        self._looks: deque[_Look] = deque(maxlen=_LOOKS)
         self._looked_s: float | None = None
         self._direction, self._since_s, self._short_steps = 0, 0.0, False
         self._moved_s = {1: -math.inf, -1: -math.inf}  # By direction.
@@ -135,6 +136,10 @@ class Balancer:
         writers = [member for member in members if member.role != "prefill"] or members
         loads = [streams_on(member) for member in members]
         streams, context = (sum(each) / len(writers) for each in zip(*loads, strict=True))
+        full = sum(map(fullness_of, members))
+        if full and len(self._looks) < _LOOKS:  # At the start, streams are still building up.
+            ramp = max(1, min(_LOOKS / (1 + len(self._looks)), _ROOMY * len(writers) / full))
+            streams, context = streams * ramp, context * ramp
         target_s, writer = self._router.placer.aims.ttft_s, writers[0]
 
         def times_s(placement: Placement) -> tuple[float, float]:
@@ -155,7 +160,7 @@ class Balancer:
             sum(each.forecast.cached_tokens for each in arrivals),
             sum(each.forecast.length for each in arrivals),
             context / writer.ready.abilities.kv_tokens,
-            sum(map(fullness_of, members)),
+            full,
             _Work.of([alone_s for alone_s, _ in sample], scale, elapsed_s),
             _Work.of(slow_s, scale, elapsed_s),
         )
@@ -167,16 +172,18 @@ class Balancer:
             wanted = max(0, workers - math.ceil(streams / _CROWDED))
             return wanted, f"streams need the room: they would fill {streams:.1f} worker(s)", True
         most = workers - max(1, math.ceil(streams / _ROOMY))
+        if readers and len(self._looks) < _LOOKS:  # The streams' need is not known yet.
+            most = readers
         slow, slow_at_most = _Work.bounds([each.slow_prompts for each in self._looks])
         prompts, _ = _Work.bounds([each.prompts for each in self._looks])
-        if (wanted := min(most, math.ceil(slow / _PREFILL_USE))) > readers:
+        if slow > 0:  # The other prompts go there too, and a small pool would have the slow ones queue.
+            wanted = max(readers, min(most, math.ceil(prompts / _PREFILL_USE)))
             return wanted, f"prompts that would be slow beside streams need {slow:.2f} worker(s)", False
         strained = prompts + streams > _STRAINED * workers
         if strained or self._mean("late") > _OVERLOAD_SHARE * self._mean("arrivals"):
             wanted = min(readers, math.ceil(slow_at_most / _PREFILL_USE))
             return wanted, "the cluster is near its limit, and colocated workers get more done", strained
-        may_grow = readers and len(self._looks) == self._looks.maxlen  # Streams take time to build up.
-        wanted = max(readers, min(most, round(prompts / _PREFILL_USE))) if may_grow else readers
+        wanted = max(readers, min(most, round(prompts / _PREFILL_USE))) if readers else 0
         return wanted, f"prompts need {prompts:.1f} worker(s) or more, and spill over to the streams", False
 
     def _size_chunks(self, members: list[Member]) -> None:
