@@ -23,7 +23,13 @@ def install(tiny_folder, tmp_path):
     cache_home().mkdir(parents=True, exist_ok=True)
     folders = {"model": tiny_folder, "cache/twinpool": cache_home()}
     values = {
-        "settings": {"model": "/srv/model", "chunked-prefill-size": 16, "worker-timeout-s": 5},
+        # With so loose a target, auto has no reason to read a prompt on the decode worker.
+        "settings": {
+            "model": "/srv/model",
+            "chunked-prefill-size": 16,
+            "worker-timeout-s": 5,
+            "ttft-slo-ms": 600_000,
+        },
         "secrets": {"apiKey": {"value": "sesame"}},
         "workerGroups": {role: {"cpus": 1} for role in ("prefill", "decode")},
         "extraVolumes": [

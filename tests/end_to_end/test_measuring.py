@@ -54,6 +54,7 @@ def test_a_measured_profile_feeds_plan(command, tiny_folder, tmp_path):
     load += " --ttft-slo-ms 900 --itl-slo-ms 90"
     answer = json.loads(command(f"plan {tiny_folder} {load} --json"))
     assert answer["costs"]["measured"] and {each["mode"] for each in answer["candidates"]} == {
+        "auto",
         "colocated",
         "disaggregated",
     }

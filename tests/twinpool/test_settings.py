@@ -140,7 +140,10 @@ def test_the_command_ends_with_one_line(tiny_folder, tmp_path):
 def test_every_setting_reaches_a_component():
     in_parts = {each.name for part in (Knobs, Wishes, Terms) for each in fields(part)}
     source = "".join(file.read_text() for file in Path(cli.__file__).parent.rglob("*.py"))
-    assert set(Settings.model_fields) - in_parts <= set(re.findall(r"settings\.(\w+)", source))
+    assert set(Settings.model_fields) - in_parts <= set(re.findall(r"settings\.(\w+)", source)) | {
+        "early_refusal"
+    }
+    assert "settings.refuses_early" in source  # That is how the last is read.
 
 
 def test_keys_come_from_flags_the_environment_or_a_list_and_no_message_shows_one(parse, monkeypatch):
