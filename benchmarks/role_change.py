@@ -20,7 +20,7 @@ FLAGS = [
     "--launcher",
     "local",
     "--ttft-slo-ms",
-    3000,
+    800,
     "--itl-slo-ms",
     110,
     "--no-early-refusal",
@@ -42,8 +42,8 @@ def main() -> None:
                 answers.append(server.tokens(STORY, 100) == expected)
 
         def read() -> None:
-            while not done.wait(0.5):
-                server.tokens(random.choices(range(1000, 30_000), k=random.randint(300, 600)), 4)
+            while not done.wait(0.2):
+                server.tokens(random.choices(range(1000, 30_000), k=random.randint(100, 170)), 4)
 
         stack.callback(done.set)
         clients = [pool.submit(chat) for _ in range(2)]
@@ -56,9 +56,9 @@ def main() -> None:
             browser = stack.enter_context(open_browser())
             browser.set_window_size(1180, 860)
             browser.get(f"{server.url}/dashboard")
-            time.sleep(60)
+            time.sleep(30)
             browser.save_screenshot(picture)
-        time.sleep(8)
+        time.sleep(3)
         done.set()
         for client in clients:
             client.result()

@@ -26,7 +26,7 @@ _NO_WAIT_SHARE = 0.1  # Of the target. With a shorter wait there is no overload,
 _MOST_MARGIN, _NEARLY_FULL = 2.0, 0.8
 _FIRST_ANSWER_TOKENS, _ANSWERS_REMEMBERED = 128.0, 200
 
-_by_queue, _by_load = attrgetter("unread_us", "load_tokens"), attrgetter("load_tokens")
+_by_queue, _by_load = attrgetter("unread_us"), attrgetter("load_tokens")
 
 
 @dataclass(frozen=True)
@@ -210,5 +210,5 @@ def _best_of_pool(chosen: Forecast) -> str:
 def _shortlist(members: list[Member], holders: list[Member]) -> list[Member]:
     """Those that hold a prefix, then the least loaded, then those with the shortest queue."""
     held = [each for each in holders if each in members]
-    by_load = sorted(members, key=_by_load)[:_SHORTLIST]
-    return list(dict.fromkeys(held + by_load + sorted(members, key=_by_queue)[:_SHORTLIST]))
+    by_load = sorted(members, key=_by_load)
+    return list(dict.fromkeys(held + by_load[:_SHORTLIST] + sorted(by_load, key=_by_queue)[:_SHORTLIST]))

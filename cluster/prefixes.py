@@ -6,7 +6,7 @@ It mirrors the workers' caches from what it has placed, and asks them nothing. A
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import takewhile
+from itertools import islice, takewhile
 
 from engine.scheduling.blocks import BLOCK_SIZE
 
@@ -59,9 +59,10 @@ class Prefixes:
         """Those with the longest prefix first. None is named for a prefix that more than `most` have."""
         holders, better = list(self._caches.items()), list[str]()
         for key in keys[3::4] + keys[-1:]:
-            if not (holders := [each for each in holders if key in each[1].used_at]):
-                break
-            if len(holders) <= most:
+            # Nearly all may have a system prompt, so it stops looking once too many do.
+            found = list(islice((each for each in holders if key in each[1].used_at), most + 1))
+            if len(found) <= most:
+                holders = found
                 better = [worker_id for worker_id, _ in holders] + better
         return list(dict.fromkeys(better))[:most]
 

@@ -46,7 +46,7 @@ class Planner:
 
     def close(self) -> None:
         for pool in filter(None, (self._runs, self._searches)):
-            pool.shutdown(wait=False, cancel_futures=True)
+            pool.shutdown(cancel_futures=True)
 
     def rank(self, question: Question, gpus: int, rate_rps: float | None = None) -> list[Candidate]:
         """Best first. With a rate, each layout is run once at it."""
