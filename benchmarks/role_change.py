@@ -50,7 +50,7 @@ def main() -> None:
         time.sleep(12)
         assert not server.cluster()["role_changes"]
         began_s, clients = time.monotonic(), clients + [pool.submit(read) for _ in range(2)]
-        (change, *_) = wait_until(lambda: time.sleep(0.2) or server.cluster()["role_changes"])
+        (change, *_) = wait_until(lambda: time.sleep(0.2) or server.cluster()["role_changes"], 30)
         print(f"after {time.monotonic() - began_s:.1f} s: {change}")
         for picture in sys.argv[1:]:
             browser = stack.enter_context(open_browser())
