@@ -32,7 +32,7 @@ def main() -> None:
     done, answers = threading.Event(), []
     with (
         Server(DEFAULT_MODEL, *FLAGS, "--no-log-requests") as server,
-        ThreadPoolExecutor(4) as pool,
+        ThreadPoolExecutor(7) as pool,
         ExitStack() as stack,
     ):
         expected = server.tokens(STORY, 100)
@@ -46,10 +46,10 @@ def main() -> None:
                 server.tokens(random.choices(range(1000, 30_000), k=random.randint(100, 170)), 4)
 
         stack.callback(done.set)
-        clients = [pool.submit(chat) for _ in range(2)]
+        clients = [pool.submit(chat) for _ in range(4)]
         time.sleep(12)
         assert not server.cluster()["role_changes"]
-        began_s, clients = time.monotonic(), clients + [pool.submit(read) for _ in range(2)]
+        began_s, clients = time.monotonic(), clients + [pool.submit(read) for _ in range(3)]
         (change, *_) = wait_until(lambda: time.sleep(0.2) or server.cluster()["role_changes"], 30)
         print(f"after {time.monotonic() - began_s:.1f} s: {change}")
         for picture in sys.argv[1:]:
