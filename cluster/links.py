@@ -13,10 +13,8 @@ from cluster.messages import Command
 from kvtransfer.protocol import Connect, Disconnect
 
 RECONNECT_AFTER_S = 2.0
-_FIRST_LAG_S_PER_TOKEN = {
-    True: 1e-7,
-    False: 1e-6,
-}  # By whether both ends are on one node. Hopeful, so that it gets tried.
+# By whether both ends are on one node. Hopeful, so that a link gets tried.
+_FIRST_LAG_S_PER_TOKEN = {True: 1e-7, False: 1e-6}
 _LAG_WEIGHT = 0.1
 
 

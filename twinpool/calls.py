@@ -37,6 +37,12 @@ class Call:
     refusal: Placement | None = None  # The best that could be found, if that was too late.
     ended_s: float | None = None
 
+    @property
+    def ttft_s(self) -> float | None:
+        """Of the choice that was first."""
+        firsts = [each.first_token_s for each in self.timelines if each.first_token_s]
+        return min(firsts) - self.arrived_s if firsts else None
+
 
 def request_id(asked: str | None) -> str:
     """The client's own, if it is fit for a header and a log. It never identifies anything inside."""

@@ -33,8 +33,8 @@ class History:
 
     def ended(self, call: Call) -> None:
         call.ended_s = time.monotonic()
-        if firsts := [each.first_token_s for each in call.timelines if each.first_token_s]:
-            self._ended.append((call.ended_s, min(firsts) - call.arrived_s, call.longest_gap_s))
+        if (ttft_s := call.ttft_s) is not None:
+            self._ended.append((call.ended_s, ttft_s, call.longest_gap_s))
 
     def recent_times(self) -> dict[str, Any]:
         since_s = time.monotonic() - WINDOW_S

@@ -34,12 +34,11 @@ def configure(style: Literal["text", "json"] = "text") -> None:
 def log_call(call: "Call") -> None:
     fields: dict[str, Any] = {"id": call.id, "route": call.route, "status": call.status, "code": call.code}
     if call.timelines:
-        firsts = [each.first_token_s for each in call.timelines if each.first_token_s]
         fields |= {
             "prompt_tokens": call.prompt_tokens,
             "cached_tokens": call.cached_tokens,
             "completion_tokens": call.completion_tokens,
-            "ttft_ms": round(1000 * (min(firsts) - call.arrived_s), 1) if firsts else None,
+            "ttft_ms": None if (ttft_s := call.ttft_s) is None else round(1000 * ttft_s, 1),
             "longest_gap_ms": round(1000 * call.longest_gap_s, 1),
             "resumes": sum(each.resumes for each in call.timelines),
             "workers": ",".join(dict.fromkeys(name for each in call.timelines for name in each.workers)),
