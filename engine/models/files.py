@@ -1,6 +1,7 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
 import huggingface_hub
@@ -45,6 +46,13 @@ def fetch_weights(model: str) -> list[Path]:
     return [folder / name for name in names]
 
 
+def _commit(model: str) -> str | None:
+    """The one whose files are served. A mirror may describe a later one, which it does not have yet."""
+    with suppress(errors.EntryNotFoundError):
+        return Path(huggingface_hub.hf_hub_download(model, "config.json")).parent.name
+    return None
+
+
 def _fetch(model: str, patterns: list[str]) -> Path:
     path = Path(model).expanduser()
     if path.is_dir():
@@ -52,7 +60,9 @@ def _fetch(model: str, patterns: list[str]) -> Path:
     if path.exists():
         raise SetupError(f"{model} is a file; give the model's folder")
     try:
-        return Path(huggingface_hub.snapshot_download(model, allow_patterns=patterns))
+        return Path(
+            huggingface_hub.snapshot_download(model, revision=_commit(model), allow_patterns=patterns)
+        )
     except errors.GatedRepoError as error:
         raise SetupError(f"{model} is gated: accept its licence on the hub and set HF_TOKEN") from error
     except (errors.HFValidationError, errors.RepositoryNotFoundError) as error:
