@@ -90,6 +90,7 @@ class Derivation:
             chunking,
             self._set("dynamic_chunking_smooth_factor", 0.75),
             self._stages,
+            self._set("speculative_tokens", 0),
         )
 
     def largest_graph(self, possible: bool) -> int:

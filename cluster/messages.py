@@ -163,6 +163,8 @@ class Status:
     kv_blocks_in_use: int = 0
     preemptions: int = 0
     oom_steps: int = 0  # They ran out of memory, and were done again smaller.
+    guesses: int = 0
+    right_guesses: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from cluster.bookings import Booking, Placement
 from cluster.links import Link
+from cluster.messages import Role, Status
 from engine.scheduling.request import Request, Token
 
 
@@ -57,7 +58,15 @@ class Totals:
     role_changes: int = 0
     routes: Counter[str] = field(default_factory=Counter)
     resumes: Counter[str] = field(default_factory=Counter)  # By cause.
+    guesses: Counter[str] = field(default_factory=Counter)  # Right and wrong.
     # By role.
     preemptions: Counter[str] = field(default_factory=Counter)
     tokens: Counter[str] = field(default_factory=Counter)
     restarts: Counter[str] = field(default_factory=Counter)
+
+    def add_status(self, role: Role, before: Status, now: Status) -> None:
+        """A worker counts from its own start."""
+        self.preemptions[role] += now.preemptions - before.preemptions
+        right = now.right_guesses - before.right_guesses
+        self.guesses["right"] += right
+        self.guesses["wrong"] += now.guesses - before.guesses - right

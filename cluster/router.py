@@ -206,7 +206,7 @@ class Router:
             case Pace():
                 member.pace = event
             case Status():
-                self.totals.preemptions[member.role] += event.preemptions - member.status.preemptions
+                self.totals.add_status(member.role, member.status, event)
                 member.status = event
             case Started(request_id) if record := self._placed.get(request_id):
                 record.timeline.started_s = record.timeline.started_s or now_s

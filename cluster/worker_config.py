@@ -14,6 +14,7 @@ class Knobs:
     """The operator's choices, under their settings' names. The worker derives those left None."""
 
     dtype: str = "auto"
+    quantization: Literal["none", "int8"] = "none"
     load_format: Literal["safetensors", "dummy"] = "safetensors"
     enforce_eager: bool | None = None
     cuda_graph_max_bs: int | None = None
@@ -34,6 +35,7 @@ class Knobs:
     kv_admission: Admission | None = None
     enable_prefix_caching: bool | None = None
     handoff_timeout_s: float | None = None
+    speculative_tokens: int | None = None
 
 
 @dataclass(frozen=True)

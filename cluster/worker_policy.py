@@ -24,6 +24,7 @@ from cluster.messages import (
 )
 from decode_worker.batch_control import BatchControl
 from decode_worker.role import DecodeRole
+from decode_worker.speculation import Speculator
 from engine.scheduling.budget import MIN_CHUNK_TOKENS, Budget, Spent, StepLimits
 from engine.scheduling.cost import CostModel
 from engine.scheduling.plan import Plan
@@ -61,6 +62,10 @@ class WorkerPolicy:
         reservation_timeout_s = RESERVATION_TIMEOUTS * limits.prefill.handoff_timeout_s
         self.decode = decode_role(self.scheduler, reservation_timeout_s, self._outbox.append)
         self._batch = BatchControl(limits.pool.max_num_seqs, limits.step.itl_slo_ms)
+        guesses = limits.step.speculative_tokens
+        self._speculator = (
+            Speculator(self.scheduler, guesses) if guesses and limits.step.stages == 1 else None
+        )
         self._seats_in_memory = limits.pool.max_num_seqs
         self._good_steps = self._slow_steps = self._oom_steps = 0
         self._said: set[str] = set()
@@ -118,6 +123,8 @@ class WorkerPolicy:
         self.decode.reservations.expire(now_s)
         if self.scheduler.steps_running and not self.scheduler.can_all_decode(self.decode.running):
             return []  # Preempting frees nothing until the running step has ended.
+        if self.scheduler.awaits_guesses:
+            return []
         self.decode.schedule_streams(self.prefill.give_way)
         self.scheduler.seats = min(self._seats_in_memory, self._batch.cap(self.scheduler.budget))
         self.decode.admit(now_s)
@@ -127,6 +134,8 @@ class WorkerPolicy:
         self.decode.schedule_recomputes()
         for sequence in self.prefill.schedule(admitting=not self.decode.waiting):
             self.decode.adopt(sequence)
+        if self._speculator and (not self._oom_steps or self._good_steps >= RECOVERY_STEPS):
+            self._speculator.add_guesses(self._limits.step.most_rows(self._seats_in_memory))
         plan = self.scheduler.start_step()
         if self._unstarted:
             self._outbox += [
@@ -164,7 +173,7 @@ class WorkerPolicy:
             return True
         if sequences <= 1:
             return False
-        self._seats_in_memory = sequences * 3 // 4
+        self._seats_in_memory = min(sequences * 3 // 4, self._limits.pool.max_num_seqs)
         self._say_once(
             "decode",
             f"out of memory with {sequences} sequences in a step; running {self._seats_in_memory} "
@@ -186,7 +195,8 @@ class WorkerPolicy:
             self._outbox.append(self._vacate)
             self._vacate = None
         waiting, in_use = self.prefill.waiting + len(self.decode.waiting), self.scheduler.pool.in_use
-        status = (self.scheduler.seated, waiting, in_use, self.decode.preemptions, self._oom_steps)
+        guesses = self.scheduler.guesses, self.scheduler.right_guesses
+        status = (self.scheduler.seated, waiting, in_use, self.decode.preemptions, self._oom_steps, *guesses)
         # Status goes first, so that whoever has seen a request end also sees its blocks free.
         drained = [Status(*status), *self._outbox] if status != self._status else self._outbox.copy()
         self._status = status

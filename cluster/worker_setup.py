@@ -27,6 +27,7 @@ from engine.models.checkpoint import Checkpoint
 from engine.models.decoder import Decoder
 from engine.models.dummy import RandomWeights
 from engine.models.files import fetch_description, fetch_weights
+from engine.models.parts import Weights
 from engine.runner import Runner
 from engine.steering import Steerer
 from kvtransfer.carrier import LinkSettings
@@ -63,15 +64,12 @@ def prepare_rank(
     gpu_bytes = total if device.type == "cuda" else None
     derivation = Derivation(knobs, spec, config.role, gpu_bytes, config.parallel.pipeline)
     dtype = choose_dtype(knobs.dtype, spec, device)
-    kernels = choose_kernels(share.spec, device, dtype, threads, lambda text: send([Notice(text)]))
+    kernels = choose_kernels(
+        share.spec, device, dtype, threads, lambda text: send([Notice(text)]), knobs.quantization
+    )
 
     before = _allocated_bytes(device)
-    if knobs.load_format == "dummy":
-        model = Decoder(share, RandomWeights(getattr(torch, spec.dtype), device), kernels, crew.peers)
-    else:
-        model = Decoder(
-            share, Checkpoint(fetch_weights(config.model.name), _progress(send)), kernels, crew.peers
-        )
+    model = Decoder(share, _weights(config, device, send), kernels, crew.peers, knobs.quantization)
     weights = _allocated_bytes(device) - before
     if share.is_leader:
         text = "weights loaded; preparing kernels and timing steps, slow only the first time"
@@ -94,7 +92,11 @@ def prepare_rank(
 
     runtime = max(0, _used_bytes(device, config) - weights)
     activations = profiling.activation_peak_bytes(
-        model, dtype, step.max_batch_prefill_tokens, derivation.max_num_seqs, derivation.max_model_len
+        model,
+        dtype,
+        step.max_batch_prefill_tokens,
+        step.most_rows(derivation.max_num_seqs),
+        derivation.max_model_len,
     )
     weights, runtime, activations, graphs = map(
         int, crew.peers.largest(weights, runtime, activations, graphs)
@@ -119,8 +121,9 @@ def prepare_rank(
     # Triton's interpreter, if in use, cannot run on the links' threads beside the step's.
     copier = kernels if gpu_bytes else ReferenceKernels(device, kernels.activation_dtype)
     shape = f", {config.parallel}; memory is for each rank" * bool(crew)
+    types = str(dtype).removeprefix("torch.") + " with int8 weights" * (knobs.quantization == "int8")
     summary = [
-        f"{machine}, {str(dtype).removeprefix('torch.')}, {type(kernels).__name__}{shape}",
+        f"{machine}, {types}, {type(kernels).__name__}{shape}",
         f"steps ({'cached' if cached else 'new'} profile): {1000 * cost.decodes_s(1, 128):.1f} ms for one "
         f"stream, {1000 * cost.shape_s([(0, step.max_batch_prefill_tokens)]):.0f} ms for a full chunk",
         *derivation.lines(),
@@ -181,6 +184,12 @@ def _claim_device(config: WorkerConfig, threads: int) -> tuple[torch.device, str
     device = torch.device("cuda", 0)  # The launcher shows each rank its own GPU alone.
     gpu = torch.cuda.get_device_properties(device)
     return device, gpu.name, gpu.total_memory // config.ranks_on_gpu
+
+
+def _weights(config: WorkerConfig, device: torch.device, send: Callable[[list[Event]], None]) -> Weights:
+    if config.knobs.load_format == "dummy":
+        return RandomWeights(getattr(torch, config.model.spec.dtype), device)
+    return Checkpoint(fetch_weights(config.model.name), _progress(send))
 
 
 def _runner(

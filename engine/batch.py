@@ -1,5 +1,6 @@
 """A plan as the tensors that a model reads."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -21,6 +22,22 @@ class Batch:
     block_tables: torch.Tensor  # [chunks, longest table]
     sampled_rows: torch.Tensor  # The tokens whose logits are wanted.
     chunks: list[tuple[int, int]]  # (first position, tokens)
+    sampled_chunks: Sequence[int]  # Those that the sampled rows end.
+
+    def sampled_only(self) -> "Batch":
+        """The same tokens as decodes, for a layer whose KV is in the cache already."""
+        rows, chunks = self.sampled_rows, [self.chunks[index] for index in self.sampled_chunks]
+        sequences = to_device(self.sampled_chunks, torch.int64, rows.device)
+        ids, positions, slots = (each[rows] for each in (self.token_ids, self.positions, self.slots))
+        return Batch(
+            ids,
+            positions,
+            slots,
+            self.block_tables.index_select(0, sequences),
+            torch.arange(len(rows), device=rows.device),
+            [(position + tokens - 1, 1) for position, tokens in chunks],
+            range(len(rows)),
+        )
 
     @classmethod
     def of(cls, plan: Plan, device: torch.device) -> "Batch":
@@ -48,4 +65,5 @@ class Batch:
             flat[at : at + len(each)] for at, each in zip(starts, lists, strict=True)
         )
         chunks = [(chunk.position, len(chunk.token_ids)) for chunk in plan]
-        return cls(ids, where, slot_ids, flat[tables:].view(-1, width), rows, chunks)
+        sampled = [index for index, chunk in enumerate(plan) if chunk.sampling]
+        return cls(ids, where, slot_ids, flat[tables:].view(-1, width), rows, chunks, sampled)

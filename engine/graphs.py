@@ -90,5 +90,5 @@ class DecodeGraphs:
         buffers = (self._token_ids, self._positions, self._slots, self._tables, self._rows)
         ids, positions, slots, tables, rows = (each[:size] for each in buffers)
         self._logits[:size] = self._model(
-            Batch(ids, positions, slots, tables, rows, [(0, 1)] * size), self._cache
+            Batch(ids, positions, slots, tables, rows, [(0, 1)] * size, range(size)), self._cache
         )

@@ -10,6 +10,7 @@ from engine.kernels.checks import failed_checks
 from engine.kernels.interface import Kernels
 from engine.kernels.reference import ReferenceKernels
 from engine.models.spec import ModelSpec
+from engine.quantization import Quantization
 
 _CPU_VECTOR = 16  # The CPU kernels need the hidden size and the head size to be whole vectors.
 
@@ -25,11 +26,16 @@ def choose_dtype(asked: str, spec: ModelSpec, device: torch.device) -> torch.dty
 
 
 def choose_kernels(
-    spec: ModelSpec, device: torch.device, dtype: torch.dtype, threads: int, warn: Callable[[str], None]
+    spec: ModelSpec,
+    device: torch.device,
+    dtype: torch.dtype,
+    threads: int,
+    warn: Callable[[str], None],
+    quantization: Quantization = "none",
 ) -> Kernels:
     """TRITON_INTERPRET=1 puts a CPU on the GPU's path, for testing it."""
     if device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1":
-        return _checked_triton(spec, device, dtype, warn)
+        return _checked_triton(spec, device, dtype, warn, quantization)
     if spec.hidden_size % _CPU_VECTOR or spec.head_dim % _CPU_VECTOR:
         warn(
             f"the hidden size or head size is no multiple of {_CPU_VECTOR}; using the slow reference kernels"
@@ -45,7 +51,11 @@ def choose_kernels(
 
 
 def _checked_triton(
-    spec: ModelSpec, device: torch.device, dtype: torch.dtype, warn: Callable[[str], None]
+    spec: ModelSpec,
+    device: torch.device,
+    dtype: torch.dtype,
+    warn: Callable[[str], None],
+    quantization: Quantization,
 ) -> Kernels:
     try:
         from engine.kernels.cuda.kernels import TritonKernels
@@ -53,7 +63,7 @@ def _checked_triton(
         failures = {"importing Triton": first_line(error)}
     else:
         kernels = TritonKernels(device, dtype)
-        if not (failures := failed_checks(kernels, spec, dtype)):
+        if not (failures := failed_checks(kernels, spec, dtype, quantization)):
             return kernels
     warn(
         "THE TRITON KERNELS FAILED THEIR CHECK, so this worker uses the reference kernels, which are right "

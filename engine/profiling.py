@@ -24,6 +24,10 @@ from engine.scheduling.plan import Chunk, Plan
 from engine.scheduling.request import SamplingParams
 
 PROFILE_FORMAT = 1
+# Timings of another release's kernels would be wrong for these.
+_KERNELS_DIGEST = hashlib.sha256(
+    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("kernels/*/*.py")))
+).hexdigest()
 _LONG_STEP_S = 0.7  # A series of growing steps ends at the first that takes this long.
 _GREEDY = SamplingParams()
 _COSTLIEST_SAMPLING = SamplingParams(temperature=1.0, top_p=0.9, logprobs=20)
@@ -31,15 +35,16 @@ _COSTLIEST_SAMPLING = SamplingParams(temperature=1.0, top_p=0.9, logprobs=20)
 
 def warm_up(model: Decoder, dtype: torch.dtype) -> None:
     """Compiles the kernels, or loads them from the cache."""
-    runner = Runner(short := _one_layer(model), scratch_cache(short, dtype))
-    for _ in range(2):  # On a CPU, the first step of a size is recorded and the second replayed.
-        runner.run(synthetic_plan([(0, 1)], runner.cache, _COSTLIEST_SAMPLING))
+    runner = Runner(short := _shortened(model), scratch_cache(short, dtype))
+    runner.run(synthetic_plan([(0, 1)], runner.cache, _COSTLIEST_SAMPLING))
 
 
 def step_costs(runner: Runner, largest_chunk: int, machine: str) -> tuple[CostModel, bool]:
     """The cost model, and whether an earlier start with the same model and machine measured it."""
     how = (
         runner.cache.storage.dtype,
+        runner.model.quantization,
+        _KERNELS_DIGEST,
         type(runner.model.kernels).__name__,
         bool(runner.graphs),
         torch.__version__,
@@ -103,7 +108,7 @@ def activation_peak_bytes(
     """The memory that the largest step needs beside weights and KV. Every layer reuses the same."""
     deep = min(256, prefill_tokens, context_length)
     shape = [(0, prefill_tokens - deep), (context_length - deep, deep), *[(0, 1)] * (sequences - 1)]
-    runner = Runner(short := _one_layer(model), scratch_cache(short, dtype))
+    runner = Runner(short := _shortened(model), scratch_cache(short, dtype))
     plan = synthetic_plan([chunk for chunk in shape if chunk[1]], runner.cache, _COSTLIEST_SAMPLING)
     return peak_bytes(lambda: runner.run(plan), model.kernels.device)
 
@@ -138,10 +143,11 @@ class _LiveTensors(TorchFunctionMode):
         return result
 
 
-def _one_layer(model: Decoder) -> Decoder:
+def _shortened(model: Decoder) -> Decoder:
+    """Two layers, since the last skips most of a prompt's rows."""
     short = copy.copy(model)
-    short.layers = model.layers[:1]
-    short.spec = dataclasses.replace(model.spec, layer_windows=model.spec.layer_windows[:1])
+    short.layers = model.layers[:2]
+    short.spec = dataclasses.replace(model.spec, layer_windows=model.spec.layer_windows[:2])
     return short
 
 

@@ -141,6 +141,12 @@ class Metrics(Collector):
             {role: totals.preemptions[role] for role in roles},
         )
         yield counts(
+            "speculative_tokens",
+            "Guesses that took a row of a step.",
+            "outcome",
+            {outcome: totals.guesses[outcome] for outcome in ("right", "wrong")},
+        )
+        yield counts(
             "worker_restarts", "Workers replaced.", "role", {role: totals.restarts[role] for role in roles}
         )
         yield counts(

@@ -127,9 +127,14 @@ class Settings(BaseModel):
         _CLUSTER, "auto is CUDA if there is a GPU. Workers that outnumber the GPUs share them.",
     )] = "auto"
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], _DType, About(
-        _CLUSTER, "The type of weights and KV, and on a GPU of arithmetic; a CPU always computes in "
-        "float32. auto is float32 on a CPU and 16 bits on a GPU.",
+        _CLUSTER, "The type of weights and KV, and on a GPU of arithmetic. A CPU computes in float32, but "
+        "AMD's from Zen 4 on multiply bfloat16 as it is, and faster. auto is float32 on a CPU and 16 bits on "
+        "a GPU.",
     )] = "auto"
+    quantization: Annotated[Literal["none", "int8"], _Choice, About(
+        _CLUSTER, "int8 rounds the weights as they are loaded, which halves their memory and speeds up small "
+        "batches.",
+    )] = "none"
     load_format: Annotated[Literal["safetensors", "dummy"], _Choice, About(
         _CLUSTER, "dummy makes random weights, for measuring speed. MODEL may then also be a built-in shape: "
         "llama-3.1-8b, llama-3.1-70b or qwen3-0.6b.",
@@ -204,6 +209,10 @@ class Settings(BaseModel):
     dynamic_chunking_smooth_factor: Annotated[float | None, Field(ge=0, le=1), About(
         _STEP, "How far chunks deep in a prompt shrink towards the time of the first: 0 not at all, "
         "1 fully.", "0.75",
+    )] = None
+    speculative_tokens: Annotated[int | None, Field(ge=0, le=64), About(
+        _STEP, "The most tokens that a stream may guess ahead in a step, by looking its last few up in its "
+        "prompt and output. The output stays the same. Try 8.", "0", ("speculate", "num_speculative_tokens"),
     )] = None
     cuda_graph_max_bs: Annotated[int | None, Field(ge=0, le=65536), About(
         _STEP, "The largest decode batch that gets a CUDA graph. Graphs take memory from the KV pool.",

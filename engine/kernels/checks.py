@@ -12,6 +12,7 @@ from engine.kernels.interface import Attention, AttentionLayer, Kernels, Norm
 from engine.kernels.reference import ReferenceKernels
 from engine.kv_cache import KVCache
 from engine.models.spec import ModelSpec
+from engine.quantization import Quantization, to_int8
 from engine.scheduling.blocks import BLOCK_SIZE, blocks_for
 from engine.scheduling.cost import Shape
 from engine.scheduling.plan import Chunk
@@ -21,7 +22,9 @@ _TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 _RAGGED_STEP: Shape = [(0, 1), (15, 1), (16, 1), (700, 1), (0, 33), (95, 150), (31, 1)]
 
 
-def failed_checks(kernels: Kernels, spec: ModelSpec, dtype: torch.dtype) -> dict[str, str]:
+def failed_checks(
+    kernels: Kernels, spec: ModelSpec, dtype: torch.dtype, quantization: Quantization = "none"
+) -> dict[str, str]:
     """What is wrong with each kernel that is wrong. Running them also compiles them."""
     trial = Trial(kernels, spec, dtype)
     window, normed = max(each or 0 for each in spec.layer_windows), spec.has_head_norms
@@ -36,6 +39,10 @@ def failed_checks(kernels: Kernels, spec: ModelSpec, dtype: torch.dtype) -> dict
         ),
         "block gather and scatter": trial.copies,
     }
+    for rows in (7, 40, 70) if quantization == "int8" else ():
+        checks[f"int8 weights, {rows} rows"] = partial(
+            trial.projection, spec.hidden_size, 80, int8=True, rows=rows
+        )
     failures = {}
     for name, check in checks.items():
         try:
@@ -54,18 +61,26 @@ class Trial:
         self._device, self._generator = kernels.device, torch.Generator().manual_seed(0)
 
     def projection(
-        self, inputs: int, outputs: int, normed: bool = False, gated: bool = False, added: bool = False
+        self,
+        inputs: int,
+        outputs: int,
+        normed: bool = False,
+        gated: bool = False,
+        added: bool = False,
+        int8: bool = False,
+        rows: int = 7,
     ) -> None:
         weight = self._random(outputs * (1 + gated), inputs, scale=inputs**-0.5)
         bias, x, residual = (
             self._random(len(weight)),
-            self._random(7, inputs, scale=3),
-            self._random(7, outputs),
+            self._random(rows, inputs, scale=3),
+            self._random(rows, outputs),
         )
         norm = Norm(self._random(inputs), 1e-5) if normed else None
+        stored, scales = to_int8(weight.cpu()) if int8 else (weight.cpu(), None)
         results = []
         for kernels in self._both:
-            project = kernels.projection(weight.cpu(), bias.cpu(), norm, gated)
+            project = kernels.projection(stored, bias.cpu(), norm, gated, scales)
             add_to = residual.to(kernels.activation_dtype, copy=True) if added else None
             results.append(project(x.to(kernels.activation_dtype), add_to))
         self._compare(*results)

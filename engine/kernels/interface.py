@@ -62,10 +62,12 @@ class Kernels(Protocol):
         bias: torch.Tensor | None = None,
         norm: Norm | None = None,
         gated: bool = False,
+        scales: torch.Tensor | None = None,
     ) -> Projection:
         """Prepares a checkpoint's [outputs, inputs] weight, once, in whatever form suits the device.
 
-        A gated weight is the gate's rows and then the up rows, and gives `silu(gate) * up`.
+        A gated weight is the gate's rows and then the up rows, and gives `silu(gate) * up`. With `scales`,
+        [outputs] in float32, the weight is int8.
         """
 
     def run_layers(
@@ -80,7 +82,8 @@ class Kernels(Protocol):
         """Passes `hidden`, [tokens, hidden_size], through the layers in place.
 
         `rope` is [tokens, head_dim]: cosines, then sines. `replayable` layers use nothing but projections
-        and the attention that they are given, so their calls may be recorded once and replayed.
+        and the attention that they are given, each on `hidden` or on the result of the call before. So their
+        calls may be recorded once and replayed.
         """
 
     def copy_blocks(self, cache: torch.Tensor, ids: torch.Tensor, piece: torch.Tensor, gather: bool) -> None:

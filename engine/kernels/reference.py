@@ -28,11 +28,14 @@ class ReferenceKernels:
         bias: torch.Tensor | None = None,
         norm: Norm | None = None,
         gated: bool = False,
+        scales: torch.Tensor | None = None,
     ) -> Projection:
         weight, bias, norm = self._place(weight, bias, norm)
+        factors = None if scales is None else scales.to(self.device)[:, None]
 
         def project(x: torch.Tensor, add_to: torch.Tensor | None = None) -> torch.Tensor:
-            out = functional.linear(_normalize(x, norm), weight, bias)
+            real = weight if factors is None else (weight * factors).to(x.dtype)
+            out = functional.linear(_normalize(x, norm), real, bias)
             if gated:
                 gate, up = out.chunk(2, dim=-1)
                 out = functional.silu(gate) * up
@@ -83,11 +86,11 @@ class ReferenceKernels:
     def _place(
         self, weight: torch.Tensor, bias: torch.Tensor | None, norm: Norm | None
     ) -> tuple[torch.Tensor, torch.Tensor | None, Norm | None]:
-        weight = weight.to(self.device, self.activation_dtype)
+        device, dtype = self.device, self.activation_dtype
         return (
-            weight,
-            None if bias is None else bias.to(weight),
-            norm and Norm(norm.weight.to(weight), norm.eps),
+            weight.to(device, dtype if weight.is_floating_point() else weight.dtype),
+            None if bias is None else bias.to(device, dtype),
+            norm and Norm(norm.weight.to(device, dtype), norm.eps),
         )
 
 

@@ -1,6 +1,6 @@
 """What every family shares: embeddings, a run of layers and the output layer, or one rank's share of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -12,16 +12,19 @@ from engine.kernels.interface import Kernels, Layer, Norm
 from engine.kv_cache import KVCache
 from engine.models.gemma3 import Gemma3Layer, gemma_norm
 from engine.models.llama import LlamaLayer
-from engine.models.parts import Parts, Weights
+from engine.models.parts import DecoderLayer, Parts, Weights, projection
 from engine.models.qwen3_moe import qwen3_moe_layer
 from engine.models.spec import ModelSpec
 from engine.parallel import Share
 from engine.peers import Peers
+from engine.quantization import Quantization
+
+_WORTH_SKIPPING = 32  # Fewer rows save less than a second pass through the last layer costs.
 
 
 @dataclass(frozen=True)
 class Family:
-    layer: Callable[[Parts], Layer]
+    layer: Callable[[Parts], DecoderLayer]
     only_kernels: bool = False  # The layer uses no operator of torch's own.
     final_norm: Callable[[Norm], Norm] = lambda stored: stored
 
@@ -36,8 +39,14 @@ FAMILIES = {
 
 class Decoder:
     def __init__(
-        self, model: ModelSpec | Share, weights: Weights, kernels: Kernels, peers: Peers | None = None
+        self,
+        model: ModelSpec | Share,
+        weights: Weights,
+        kernels: Kernels,
+        peers: Peers | None = None,
+        quantization: Quantization = "none",
     ) -> None:
+        self.quantization = quantization
         self.share = share = model if isinstance(model, Share) else Share(model)
         self.spec, self.kernels, self.peers = share.spec, kernels, peers or Peers()
         spec, family, self._vocabulary = (
@@ -54,15 +63,15 @@ class Decoder:
         embeddings = kernels.embeddings(table("model.embed_tokens")) if tied or not share.stage else None
         self._embeddings = None if share.stage else embeddings
         self.layers = [
-            family.layer(Parts(index, share, weights, kernels, self.peers)) for index in share.layers
+            family.layer(Parts(index, share, weights, kernels, self.peers, quantization))
+            for index in share.layers
         ]
         if share.is_last_stage:
             norm = family.final_norm(
                 Norm(weights.take("model.norm.weight", spec.hidden_size).clone(), spec.norm_eps)
             )
-            self._head = kernels.projection(
-                embeddings if tied and embeddings is not None else table("lm_head").clone(), norm=norm
-            )
+            head = embeddings if tied and embeddings is not None else table("lm_head").clone()
+            self._head = projection(kernels, quantization, head, norm=norm)
         others = [f"model.layers.{index}." for index in range(spec.layers) if index not in share.layers]
         weights.check_all_taken(but=(*others, "model.embed_tokens.", "model.norm."))
         kinds = (spec.rope_frequencies, spec.sliding_rope_frequencies or spec.rope_frequencies)
@@ -71,26 +80,50 @@ class Decoder:
 
     def __call__(self, batch: Batch, cache: KVCache, progress: LayerProgress | None = None) -> torch.Tensor:
         """Logits for the batch's sampled rows: [rows, vocab_size]. Only the last stage has them."""
-        return self.head(self.hidden(batch, cache, progress).index_select(0, batch.sampled_rows))
+        unsampled = len(batch.positions) - len(batch.sampled_rows)
+        if unsampled < _WORTH_SKIPPING:
+            hidden = self.hidden(batch, cache, progress)
+            return self.head(hidden.index_select(0, batch.sampled_rows) if unsampled else hidden)
+        # Of the last layer, the other rows need only their keys and values.
+        hidden, last = self._input(batch.token_ids), len(self.layers) - 1
+        self._run(self.layers[:last], 0, hidden, batch, cache, progress)
+        self._run([self.layers[last].writes_kv], last, hidden, batch, cache)
+        hidden = hidden.index_select(0, batch.sampled_rows)
+        if len(hidden):
+            self._run(self.layers[last:], last, hidden, batch.sampled_only(), cache)
+        if progress:
+            progress.layer_done()
+        return self.head(hidden)
 
     def head(self, hidden: torch.Tensor) -> torch.Tensor:
         return self.peers.join_columns(self._head(hidden), self.spec.vocab_size)
 
     def hidden(self, batch: Batch, cache: KVCache, progress: LayerProgress | None = None) -> torch.Tensor:
         """What this stage's last layer leaves, and has passed on: [tokens, hidden_size]."""
-        hidden, ropes = self._input(batch.token_ids), dict[bool, torch.Tensor]()
-        for sliding, run in groupby(range(len(self.layers)), self._rope_of.__getitem__):
+        self._run(self.layers, 0, hidden := self._input(batch.token_ids), batch, cache, progress)
+        self.peers.pass_on(hidden)
+        return hidden
+
+    def _run(
+        self,
+        layers: Sequence[Layer],
+        first: int,
+        hidden: torch.Tensor,
+        batch: Batch,
+        cache: KVCache,
+        progress: LayerProgress | None = None,
+    ) -> None:
+        ropes, start = dict[bool, torch.Tensor](), 0
+        for sliding, run in groupby(self._rope_of[first : first + len(layers)]):
             if sliding not in ropes:
                 angles = batch.positions[:, None] * self._frequencies[sliding]
                 amplitude = 1 if sliding else self.spec.rope_amplitude
                 ropes[sliding] = amplitude * torch.cat((angles.cos(), angles.sin()), dim=1)
-            alike = [self.layers[index] for index in run]
-            for layers in [[layer] for layer in alike] if progress else [alike]:
-                self.kernels.run_layers(layers, hidden, batch, ropes[sliding], cache, self._replayable)
+            alike = layers[start : (start := start + len(list(run)))]
+            for together in [[layer] for layer in alike] if progress else [alike]:
+                self.kernels.run_layers(together, hidden, batch, ropes[sliding], cache, self._replayable)
                 if progress:
                     progress.layer_done()
-        self.peers.pass_on(hidden)
-        return hidden
 
     def _input(self, token_ids: torch.Tensor) -> torch.Tensor:
         dtype, table = self.kernels.activation_dtype, self._embeddings

@@ -4,7 +4,7 @@ import torch
 from torch.nn import functional
 
 from engine.kernels.interface import Attention, Norm
-from engine.models.parts import Parts, normalized
+from engine.models.parts import Parts, WritesKV, normalized
 
 
 def gemma_norm(stored: Norm, scale: float = 1.0) -> Norm:
@@ -24,6 +24,7 @@ class Gemma3Layer:
             gemma_norm(parts.norm("self_attn.q_norm", spec.head_dim), spec.query_scale),
             gemma_norm(parts.norm("self_attn.k_norm", spec.head_dim)),
         )
+        self.writes_kv = WritesKV(self._qkv, self._layer)
         self._gate_up = parts.gate_up("mlp", spec.intermediate_size, before_mlp, gated=False)
         self._down = parts.down("mlp", spec.intermediate_size)
 

@@ -6,7 +6,7 @@ Mistral adds a sliding window, Qwen2 biases, and Qwen3 a norm over each head's q
 import torch
 
 from engine.kernels.interface import Attention
-from engine.models.parts import Parts, add_block
+from engine.models.parts import Parts, WritesKV, add_block
 
 
 class SelfAttention:
@@ -15,6 +15,7 @@ class SelfAttention:
         self._qkv, self._output = parts.qkv(parts.norm("input_layernorm")), parts.output()
         head_norms = ("self_attn.q_norm", "self_attn.k_norm") if spec.has_head_norms else ()
         self._layer = parts.attention(*(parts.norm(name, spec.head_dim) for name in head_norms))
+        self.writes_kv = WritesKV(self._qkv, self._layer)
 
     def __call__(self, hidden: torch.Tensor, attend: Attention) -> None:
         add_block(hidden, self._output, attend(self._qkv(hidden), self._layer), self._peers)
@@ -24,10 +25,10 @@ class LlamaLayer:
     def __init__(self, parts: Parts) -> None:
         inner, self._peers = parts.share.whole.intermediate_size, parts.peers
         self._attention = SelfAttention(parts)
+        self.writes_kv = self._attention.writes_kv
         self._gate_up = parts.gate_up("mlp", inner, parts.norm("post_attention_layernorm"))
         self._down = parts.down("mlp", inner)
 
     def __call__(self, hidden: torch.Tensor, attend: Attention) -> None:
-        """Adds this layer's work to `hidden`, which is [tokens, hidden_size]."""
         self._attention(hidden, attend)
         add_block(hidden, self._down, self._gate_up(hidden), self._peers)

@@ -1,15 +1,17 @@
 """Builds a layer's operators from a checkpoint, taking only this rank's share of each weight."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Protocol
 
 import torch
 from torch.nn import functional
 
-from engine.kernels.interface import AttentionLayer, Kernels, Norm, Projection
+from engine.kernels.interface import Attention, AttentionLayer, Kernels, Norm, Projection
 from engine.models.checkpoint import Checkpoint
 from engine.models.dummy import RandomWeights
 from engine.parallel import Share
 from engine.peers import Peers
+from engine.quantization import Quantization, to_int8
 
 Weights = Checkpoint | RandomWeights
 
@@ -23,6 +25,7 @@ class Parts:
     weights: Weights
     kernels: Kernels
     peers: Peers
+    quantization: Quantization
 
     def take(
         self, name: str, *shape: int, rows: range | None = None, columns: range | None = None
@@ -74,18 +77,46 @@ class Parts:
 
         weight = stacked("weight", self.share.whole.hidden_size)
         bias = stacked("bias") if any(map(self._has_bias, rows)) else None
-        return self.kernels.projection(weight, bias, norm, gated)
+        return projection(self.kernels, self.quantization, weight, bias, norm, gated)
 
     def _last(self, name: str, inputs: int) -> Projection:
         hidden = self.share.whole.hidden_size
         weight = self.take(f"{name}_proj.weight", hidden, inputs, columns=self.share.of(inputs))
         bias = self.take(f"{name}_proj.bias", hidden).clone() if self._has_bias(name) else None
-        return self.kernels.projection(
-            weight.clone(memory_format=torch.contiguous_format), None if self.share.part else bias
-        )
+        weight = weight.clone(memory_format=torch.contiguous_format)
+        return projection(self.kernels, self.quantization, weight, None if self.share.part else bias)
 
     def _has_bias(self, name: str) -> bool:
         return f"model.layers.{self.index}.{name}_proj.bias" in self.weights
+
+
+def projection(
+    kernels: Kernels,
+    quantization: Quantization,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    norm: Norm | None = None,
+    gated: bool = False,
+) -> Projection:
+    stored, scales = to_int8(weight) if quantization == "int8" else (weight, None)
+    return kernels.projection(stored, bias, norm, gated, scales)
+
+
+class WritesKV:
+    """A layer that only fills the cache. Its queries see themselves alone, which costs next to nothing."""
+
+    def __init__(self, qkv: Projection, layer: AttentionLayer) -> None:
+        self._qkv, self._layer = qkv, replace(layer, window=1)
+
+    def __call__(self, hidden: torch.Tensor, attend: Attention) -> None:
+        attend(self._qkv(hidden), self._layer)
+
+
+class DecoderLayer(Protocol):
+    writes_kv: WritesKV
+
+    def __call__(self, hidden: torch.Tensor, attend: Attention) -> None:
+        """Adds this layer's work to `hidden`, which is [tokens, hidden_size]."""
 
 
 def add_block(hidden: torch.Tensor, last: Projection, x: torch.Tensor, peers: Peers) -> None:

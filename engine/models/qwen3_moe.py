@@ -2,13 +2,13 @@
 
 import torch
 
-from engine.kernels.interface import Attention, Layer
+from engine.kernels.interface import Attention
 from engine.models.llama import LlamaLayer, SelfAttention
-from engine.models.parts import Parts, normalized
+from engine.models.parts import DecoderLayer, Parts, normalized
 from engine.models.spec import Experts
 
 
-def qwen3_moe_layer(parts: Parts) -> Layer:
+def qwen3_moe_layer(parts: Parts) -> DecoderLayer:
     experts = parts.share.whole.experts
     return _SparseLayer(parts, experts) if experts and parts.index in experts.layers else LlamaLayer(parts)
 
@@ -17,8 +17,9 @@ class _SparseLayer:
     def __init__(self, parts: Parts, experts: Experts) -> None:
         self._spec, self._peers = experts, parts.peers
         self._attention, self._norm = SelfAttention(parts), parts.norm("post_attention_layernorm")
+        self.writes_kv = self._attention.writes_kv
         choices = parts.take("mlp.gate.weight", experts.count, parts.share.whole.hidden_size)
-        self._router = parts.kernels.projection(choices.clone())
+        self._router = parts.kernels.projection(choices.clone())  # Never quantised: it picks the experts.
         self._experts = [
             (
                 parts.gate_up(name, experts.intermediate_size, None),

@@ -20,6 +20,11 @@ class StepLimits:
     chunking: bool = True
     dynamic_chunking_smooth_factor: float = 0.75
     stages: int = 1  # Of a pipeline. As many steps run at once, and share the streams.
+    speculative_tokens: int = 0  # The most guesses for one stream in a step.
+
+    def most_rows(self, seats: int) -> int:
+        """That a step samples from. Guesses take empty seats, and a lone stream may have all its own."""
+        return max(seats, 1 + self.speculative_tokens)
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,7 @@ class Budget:
 
     def open(self, streams: int, context_tokens: int, more_streams: bool = False) -> None:
         """Starts a step that gives a token to each of `streams` sequences. More may be in other steps."""
-        self.streams, self.prefill_tokens = streams, 0
+        self.streams, self.prefill_tokens, self.guesses = streams, 0, 0
         self._free = max(0, self.cost.free_tokens - streams)
         self._predicted_s = self._decodes_s = self.cost.decodes_s(streams, context_tokens)
         self._tokens = min(self.limits.max_num_batched_tokens - streams, self.prefill_ceiling)
@@ -71,6 +76,16 @@ class Budget:
         self._predicted_s += self.cost.chunk_s(position, tokens, self._free)
         self.prefill_tokens += tokens
         self._free = max(0, self._free - tokens)
+
+    def share_of_guess(self, position: int) -> float:
+        """By how much one more row would lengthen the step. Infinite if it does not fit."""
+        guess_s, room_s = self.cost.chunk_s(position, 1, self._free), self.aim_s / self.decode_drift.factor
+        fits = self.streams + self.guesses < self.limits.max_num_batched_tokens
+        return guess_s / self._predicted_s if fits and self._predicted_s + guess_s <= room_s else math.inf
+
+    def spend_on_guess(self, position: int) -> None:
+        self._predicted_s += self.cost.chunk_s(position, 1, self._free)
+        self.guesses, self._free = self.guesses + 1, max(0, self._free - 1)
 
     def spent(self) -> Spent:
         return Spent(self.streams, self.prefill_tokens, self._predicted_s)

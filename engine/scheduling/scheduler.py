@@ -40,7 +40,7 @@ class Scheduler:
         self.block_size = limits.block_size
         self.pool = BlockPool(limits.kv_blocks)
         self.seats = limits.max_num_seqs  # Lowering this stops admissions and nothing else.
-        self.seated = 0
+        self.seated = self.guesses = self.right_guesses = 0
         self._step: list[tuple[Sequence, Chunk]] = []  # The one being planned.
         self._running: deque[tuple[list[tuple[Sequence, Chunk]], Spent]] = deque()
         self._max_live_blocks = limits.kv_blocks
@@ -129,6 +129,16 @@ class Scheduler:
         """How long the running steps should take together."""
         return sum(spent.predicted_s for _, spent in self._running)
 
+    @property
+    def planned(self) -> list[Sequence]:
+        """Those in the step being planned."""
+        return [sequence for sequence, _ in self._step]
+
+    @property
+    def awaits_guesses(self) -> bool:
+        """Whether a running step has guesses, so that nobody knows yet where its streams will stand."""
+        return any(step[-1][1].guess for step, _ in self._running)
+
     def can_all_decode(self, sequences: list[Sequence]) -> bool:
         """Whether there is a block for the next token of each."""
         full = [each for each in sequences if each.computed_tokens == len(each.blocks) * self.block_size]
@@ -158,6 +168,21 @@ class Scheduler:
             self._add(sequence, tokens)
         return True
 
+    def add_guess(self, sequence: Sequence, position: int, token_id: int) -> bool:
+        """Plans a row after a stream's others. It takes no block that another stream may soon need."""
+        if position == len(sequence.blocks) * self.block_size:
+            if self.pool.free > self.seated:
+                self._grow(sequence, len(sequence.blocks) + 1)
+            if position == len(sequence.blocks) * self.block_size:
+                return False
+        self.budget.spend_on_guess(position)
+        sequence.pins += 1
+        chunk = Chunk(
+            sequence.id, [token_id], position, sequence.blocks, sequence.request.sampling, guess=True
+        )
+        self._step.append((sequence, chunk))
+        return True
+
     def start_step(self) -> Plan:
         step, self._step = self._step, []
         if step:
@@ -170,21 +195,28 @@ class Scheduler:
         A sequence that has stopped since the step was planned gets no token from it.
         """
         step, spent = self._running.popleft()
-        drawn, tokens = iter(samples), []
+        drawn, tokens, ended = iter(samples), [], set[int]()
         for sequence, chunk in step:
             sample = next(drawn) if chunk.sampling else None
-            if sequence.seated:
+            counts = sequence.seated and sequence.id not in ended
+            if chunk.guess:
+                counts = counts and sequence.tokens[chunk.position :] == chunk.token_ids
+                sequence.computed_tokens += counts
+                self.guesses, self.right_guesses = self.guesses + 1, self.right_guesses + counts
+            if counts:
                 self.settle(sequence, chunk.position + len(chunk.token_ids))
                 if sample:
                     reason = "stop" if sample.failure else sequence.append(sample.token_id)
                     tokens.append((sequence, Token(sequence.id, sample, reason, sequence.cached_tokens)))
+                    if reason:
+                        ended.add(sequence.id)
             self.unpin(sequence)
         return tokens, spent
 
     def roll_back(self) -> tuple[int, Spent]:
-        """Undoes the only running step, and returns how many sequences it had."""
+        """Undoes the only running step, and returns how many rows it would have sampled from, at most."""
         step, spent = self._running.pop()
-        for sequence, chunk in step:
+        for sequence, chunk in reversed(step):
             sequence.computed_tokens = chunk.position
             self.unpin(sequence)
         return len(step), spent

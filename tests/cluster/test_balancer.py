@@ -9,8 +9,9 @@ from cluster.worker_config import Knobs
 from engine.models.config import built_in_spec
 from twinpool.load.report import Targets
 from twinpool.load.workload import Item, Workload
+from twinpool.planning.deployment import Deployment
 from twinpool.planning.hardware import from_data_sheet
-from twinpool.planning.simulator import Deployment, Simulation
+from twinpool.planning.simulator import Simulation
 
 H100 = from_data_sheet(built_in_spec("llama-3.1-8b"), "h100", None, 8)
 

@@ -127,7 +127,12 @@ def test_graphs_cover_the_batches_that_can_occur():
 
 def test_every_limit_is_logged_with_its_origin():
     text = "\n".join(derive(80, max_num_seqs=7, mem_fraction_static=0.8)[1].lines())
-    for name in {each.name for each in fields(Knobs)} - {"dtype", "cpu_threads", "load_format"}:
+    for name in {each.name for each in fields(Knobs)} - {
+        "dtype",
+        "quantization",
+        "cpu_threads",
+        "load_format",
+    }:
         assert re.search(
             rf"^--{name.replace('_', '-')} +\S+  (given|default|derived: .+|measured: .+)$", text, re.M
         )

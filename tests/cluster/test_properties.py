@@ -9,13 +9,13 @@ from engine.scheduling.blocks import blocks_for
 from engine.scheduling.request import Request
 from engine.scheduling.scheduler import window_blocks
 from tests.support.policy import limits
-from tests.support.simulation import POISON, VOCABULARY, Simulation
+from tests.support.simulation import COPYING, POISON, VOCABULARY, Simulation
 
 SEEDS = range(int(os.environ.get("TWINPOOL_TEST_SEEDS", 200)))
 LONGEST = 160
 
 
-def random_limits(rng, stages=1):
+def random_limits(rng, **fixed):
     chunking, seqs = rng.random() < 0.85, rng.choice([1, 2, 3, 8, 16])
     ceiling = rng.choice([1, 5, 16, 23, 64, 200]) if chunking else LONGEST + 50
     window, admission = rng.choice([None, None, 16, 24, 50]), rng.choice(["optimistic", "reserve"])
@@ -25,7 +25,6 @@ def random_limits(rng, stages=1):
         max_num_batched_tokens=max(seqs, ceiling + rng.choice([0, seqs]) - rng.choice([0, 3 * chunking])),
         max_batch_prefill_tokens=ceiling,
         chunking=chunking,
-        stages=stages,
         itl_slo_ms=rng.choice([1, 40, 100, 1e9]),
         dynamic_chunking_smooth_factor=rng.choice([0, 0.75, 1]),
         kv_blocks=smallest + rng.choice([0, 1, 4, 12, 60]),
@@ -36,6 +35,7 @@ def random_limits(rng, stages=1):
         long_prefill_token_threshold=rng.choice([0, 20, 60, LONGEST]),
         max_long_partial_prefills=long,
         max_num_partial_prefills=long + rng.choice([0, 1, 4]),
+        **fixed,
     )
 
 
@@ -53,9 +53,9 @@ def random_request(rng, stems, salts):
     )
 
 
-def run(seed, layouts, faults, salts=(b"", b"", b"x"), adaptive=False, stages=1):
+def run(seed, layouts, faults, salts=(b"", b"", b"x"), adaptive=False, **fixed):
     rng = random.Random(seed)
-    simulation = Simulation(rng, rng.choice(layouts), random_limits(rng, stages), adaptive)
+    simulation = Simulation(rng, rng.choice(layouts), random_limits(rng, **fixed), adaptive)
     stems = [[rng.randrange(VOCABULARY) for _ in range(LONGEST)] for _ in range(2)]
     pace = rng.choice([1, 10, 40])
     for _ in range(14):
@@ -119,6 +119,16 @@ def test_pipelines_with_several_steps_under_way_lose_nothing(seed):
     run(seed, [*POOLS, ["colocated"]], FAULTS if seed % 2 else [Simulation.cancel_one], stages=2 + seed % 3)
 
 
+def run_with_guesses(seed):
+    faults = FAULTS if seed % 2 else [Simulation.cancel_one]
+    return run(seed, [*POOLS, *[["colocated"]] * 4], faults, [COPYING], speculative_tokens=1 + seed % 20)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_guesses_change_no_token_and_leave_no_wrong_kv(seed):
+    run_with_guesses(seed)
+
+
 RESUME_BEHIND_A_HOLD = {7567, 8393}
 
 
@@ -136,6 +146,10 @@ def test_the_runs_reach_the_hard_cases():
     assert all(each.router.totals.transfers_completed for each in runs)
     mixed = [run(seed, MIXED, [Simulation.change_role], adaptive=True).router.totals for seed in range(20)]
     assert any(each.role_changes and each.transfers_completed and each.routes["local"] for each in mixed)
+    assert all(
+        sum(run_with_guesses(seed).router.totals.guesses[each] for seed in range(10))
+        for each in ("right", "wrong")
+    )
     faulty = [run_with_faults(seed) for seed in range(40)]
     causes = {cause for each in faulty for cause in each.router.totals.resumes}
     assert causes == {"death", "drain", "handoff", "quarantine", "slow_client"}

@@ -12,10 +12,12 @@ from engine.batch import Batch
 from engine.kernels.checks import failed_checks
 from engine.kernels.cpu import simd
 from engine.kernels.cpu.kernels import CpuKernels
+from engine.kernels.cpu.tiles import HAS_FAST_BFLOAT16
 from engine.kernels.interface import AttentionLayer, Norm
 from engine.kernels.reference import ReferenceKernels
 from engine.kv_cache import KVCache
 from engine.models.spec import ModelSpec
+from engine.quantization import to_int8
 from engine.scheduling.blocks import blocks_for
 from engine.scheduling.plan import Chunk
 
@@ -29,24 +31,42 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize("stored", DTYPES)
+@pytest.mark.parametrize("stored", [*DTYPES, torch.int8])
 @pytest.mark.parametrize("outputs", [1, 16, 100, 259, 512])
 @pytest.mark.parametrize("form", ["plain", "bias", "norm", "gated", "add"])
 def test_projection_matches_the_reference(stored, outputs, form):
     gated = form == "gated"
-    weight = (torch.randn(outputs * (1 + gated), 80) / 4).to(stored)
-    bias = torch.randn(len(weight)).to(stored) if form in ("bias", "gated") else None
-    norm = Norm(torch.randn(80).to(stored), 1e-5) if form in ("norm", "gated") else None
-    ours = CpuKernels(torch.float32, 2).projection(weight, bias, norm, gated)
-    theirs = REFERENCE.projection(weight, bias, norm, gated)
+    weight = torch.randn(outputs * (1 + gated), 80) / 4
+    weight, scales = to_int8(weight) if stored == torch.int8 else (weight.to(stored), None)
+    bias = torch.randn(len(weight)) if form in ("bias", "gated") else None
+    norm = Norm(torch.randn(80), 1e-5) if form in ("norm", "gated") else None
+    ours = CpuKernels(torch.float32, 2).projection(weight, bias, norm, gated, scales)
+    theirs = REFERENCE.projection(weight, bias, norm, gated, scales)
     for rows in [*range(14), 47, 700]:
         x, residual = torch.randn(rows, 80), torch.randn(rows, outputs)
         results = [each(x, residual.clone() if form == "add" else None) for each in (ours, theirs)]
         torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
-def test_a_rows_product_does_not_depend_on_the_batch():
-    project = CpuKernels(torch.float32, 2).projection(
+@pytest.mark.parametrize("inputs", [16, 80, 72])
+def test_bfloat16_arithmetic_rounds_the_input_and_nothing_else(inputs):
+    weight, x = torch.randn(200, inputs).bfloat16(), torch.randn(9, inputs)
+    rounded = x.bfloat16().float() if HAS_FAST_BFLOAT16 and not inputs % 16 else x
+    project = CpuKernels(torch.bfloat16, 2).projection(weight)
+    torch.testing.assert_close(project(x), rounded @ weight.float().T, atol=1e-4, rtol=1e-4)
+
+
+def test_int8_is_within_half_a_step_and_keeps_a_row_of_zeros():
+    weight = torch.randn(1500, 40).bfloat16() * torch.logspace(-6, 3, 1500).bfloat16()[:, None]
+    weight[7] = 0
+    steps, scales = to_int8(weight)
+    assert ((steps * scales[:, None] - weight).abs() <= 0.5001 * scales[:, None]).all()
+    assert set(steps.abs().amax(1).tolist()) == {0, 127}
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_a_rows_product_does_not_depend_on_the_batch(dtype):
+    project = CpuKernels(dtype, 2).projection(
         torch.randn(200, 96).bfloat16(), norm=Norm(torch.randn(96), 1e-5)
     )
     x = torch.randn(70, 96)
@@ -105,7 +125,7 @@ def test_attention_matches_the_reference_however_prompts_are_cut(shape, window):
 def test_attention_over_a_16_bit_cache_matches_the_reference(dtype):
     results = [
         attend_in_chunks(kernels, dtype, (6, 2, 32), AttentionLayer(0), LENGTHS, 0)
-        for kernels in (CpuKernels(dtype, 2), REFERENCE)
+        for kernels in (CpuKernels(torch.float32, 2), REFERENCE)
     ]
     # Both round KV to the nearest value. They differ only where a last bit tipped that rounding.
     assert (results[0] - results[1]).abs().mean() < 1e-5
@@ -150,9 +170,10 @@ gate, up = np.split(x @ (bits.astype(np.uint32) << 16).view("f").T, 2, axis=1)
 nothing = np.empty(0, "f")
 for rows in (1, 9):
     out = np.zeros((rows, 100), "f")
-    matmul.matmul(x[:rows], nothing, 0.0, x[:rows], matmul.pack(bits, True), nothing, out, matmul.GATE, 2)
+    packed = matmul.Weight(matmul.pack(bits, True), nothing, nothing, 0.0)
+    matmul.matmul(x[:rows], x[:rows], packed, out, matmul.GATE, 2)
     assert np.allclose(out, (gate / (1 + np.exp(-gate)) * up)[:rows], atol=1e-3)
-print(sum(matmul.matmul.stats.cache_hits.values()), matmul.PANEL_WIDTH)
+print(sum(matmul._matmul.stats.cache_hits.values()), matmul.PANEL_WIDTH)
 """
 
 

@@ -16,6 +16,7 @@ from engine.models.decoder import Decoder
 from engine.models.dummy import RandomWeights
 from engine.models.files import fetch_description
 from engine.parallel import Parallel, Share
+from engine.quantization import to_int8
 from engine.scheduling.request import SamplingParams
 from tests.support.models import CPU, GEMMA, MOE, TINY, Oracle, load_runner, save_tiny
 from tests.support.policy import Bench
@@ -81,6 +82,20 @@ def test_16_bit_types_stay_close(tiny_folder, tiny_oracle, dtype, tolerance):
     bench.submit(1, range(40), 3, sampling=WITH_LOGPROBS)
     bench.finish()
     tiny_oracle.check_samples(range(40), bench.samples(1), tolerance)
+
+
+@pytest.mark.parametrize("name", ["float16 with biases", "tied bfloat16", "qwen3 with experts", "gemma 3"])
+def test_int8_gives_what_transformers_does_with_the_rounded_weights(name, tmp_path):
+    folder = save_tiny(tmp_path, **CHECKPOINTS[name])
+    oracle, bench = Oracle(folder), Bench(runner=load_runner(folder, quantization="int8"), kv_blocks=128)
+    for module in oracle.model.modules():
+        for kind, weight in list(module.named_parameters(recurse=False)):
+            if weight.dim() == 3 or (kind == "weight" and isinstance(module, torch.nn.Linear)):
+                steps, scales = to_int8(weight.detach().flatten(0, -2))
+                setattr(module, kind, torch.nn.Parameter((steps * scales[:, None]).view_as(weight)))
+    bench.submit(1, range(70), 10, sampling=WITH_LOGPROBS)
+    bench.finish()
+    oracle.check_samples(range(70), bench.samples(1))
 
 
 @pytest.fixture(scope="module")

@@ -34,6 +34,13 @@ def test_norm_gate_and_residual(trial, width):
     trial().projection(24, width, added=True)
 
 
+@pytest.mark.parametrize("rows", [1, 16, 17, 64, 65])
+def test_int8_weights(trial, monkeypatch, rows):
+    monkeypatch.setattr("engine.kernels.cuda.int8._WIDENED_VALUES", 32 * 200)
+    trial().projection(200, 40, normed=True, gated=True, int8=True, rows=rows)
+    trial().projection(128, 33, added=True, int8=True, rows=rows)
+
+
 @pytest.mark.parametrize("shape", [(9, 3, 64), (7, 1, 128), (4, 4, 128), (10, 2, 80), (20, 1, 64)])
 def test_rope_and_attention_over_ragged_lengths_and_block_edges(trial, programs_to_fill, shape):
     programs_to_fill(16)

@@ -17,6 +17,7 @@ from engine.profiling import synthetic_plan
 
 CPU = torch.device("cpu")
 POINTERS = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32", torch.int64: "*i64"}
+POINTERS[torch.int8] = "*i8"
 compiled = set()
 
 
@@ -46,6 +47,9 @@ for dtype, heads, kv_heads, dim in [
     kernels, cache = TritonKernels(CPU, dtype), KVCache(spec, 8, dtype, CPU)
     norm = Norm(torch.ones(dim, dtype=dtype), 1e-6)
     kernels.projection(torch.ones(64, dim), norm=norm, gated=True)(torch.ones(2, dim, dtype=dtype))
+    int8 = kernels.projection(torch.ones(64, dim, dtype=torch.int8), scales=torch.ones(64))
+    for rows in (1, 64, 65):
+        int8(torch.ones(rows, dim, dtype=dtype))
     layer = AttentionLayer(0, 40, *[norm] * 2 * (dtype != torch.bfloat16))
     for shape in ([(9, 1), (0, 50)], [(0, 1)] * 256):
         batch = Batch.of(synthetic_plan(shape, cache), CPU)

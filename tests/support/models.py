@@ -61,10 +61,10 @@ def save_tiny(folder, family="llama", dtype=torch.float32, max_shard_size="1GB",
     return folder
 
 
-def load_runner(folder, blocks=128, dtype=torch.float32, kernels=None):
+def load_runner(folder, blocks=128, dtype=torch.float32, kernels=None, quantization="none"):
     spec = read_spec(folder)
     kernels = kernels or choose_kernels(spec, CPU, dtype, 2, print)
-    model = Decoder(spec, Checkpoint(fetch_weights(str(folder))), kernels)
+    model = Decoder(spec, Checkpoint(fetch_weights(str(folder))), kernels, quantization=quantization)
     cache = KVCache(spec, blocks, dtype, kernels.device)
     cache.storage.fill_(float("nan"))  # So that reading a slot which was never written shows.
     return Runner(model, cache)
@@ -72,25 +72,25 @@ def load_runner(folder, blocks=128, dtype=torch.float32, kernels=None):
 
 class Oracle:
     def __init__(self, folder):
-        self._model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
     @torch.no_grad()
     def check_greedy(self, prompt, token_ids, logprobs, tolerance=1e-3):
         """Each token is transformers' first choice after those before it, and as likely."""
-        logits = self._model(torch.tensor([[*prompt, *token_ids[:-1]]]), logits_to_keep=len(token_ids)).logits
+        logits = self.model(torch.tensor([[*prompt, *token_ids[:-1]]]), logits_to_keep=len(token_ids)).logits
         best = logits[0].log_softmax(-1).max(-1)
         assert list(token_ids) == best.indices.tolist()
         assert (torch.tensor(logprobs) - best.values).abs().max() < tolerance
 
     @torch.no_grad()
     def next_logits(self, token_ids):
-        return self._model(torch.tensor([token_ids])).logits[0, -1]
+        return self.model(torch.tensor([token_ids])).logits[0, -1]
 
     @torch.no_grad()
     def logprobs(self, token_ids):
         """Of each token but the first."""
         ids = torch.tensor(token_ids)
-        return self._model(ids[None, :-1]).logits[0].log_softmax(-1).gather(1, ids[1:, None])[:, 0].tolist()
+        return self.model(ids[None, :-1]).logits[0].log_softmax(-1).gather(1, ids[1:, None])[:, 0].tolist()
 
     def check_samples(self, prompt, samples, tolerance=1e-3):
         self.check_greedy(prompt, [s.token_id for s in samples], [s.logprob for s in samples], tolerance)

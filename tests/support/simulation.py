@@ -24,16 +24,23 @@ from tests.support.policy import COST
 
 VOCABULARY = 50
 POISON = b"poison"  # The cache salt of a request that kills the worker which draws its last token.
+COPYING = (
+    b"copying"  # That of one whose tokens mostly repeat those three before, so that they can be guessed.
+)
 
 
 def prefix_hashes(tokens, salt):
     return list(accumulate(tokens, lambda before, token: hash((before, token)), initial=len(salt)))[1:]
 
 
+def next_token(tokens, hashed, salt):
+    return tokens[-3:][0] if salt == COPYING and hashed % 8 else hashed % VOCABULARY
+
+
 def expected_output(request):
     tokens = list(request.prompt)
     while len(tokens) < len(request.prompt) + request.max_tokens:
-        tokens.append(prefix_hashes(tokens, request.cache_salt)[-1] % VOCABULARY)
+        tokens.append(next_token(tokens, prefix_hashes(tokens, request.cache_salt)[-1], request.cache_salt))
         if tokens[-1] in request.stop_token_ids:
             break
     return tokens[len(request.prompt) :]
@@ -87,10 +94,11 @@ class SimulatedWorker:
         self.flush()
 
     def end_step(self, now, slowdown):
-        plan, drawn = self.steps.popleft(), {}
+        plan, drawn, texts = self.steps.popleft(), [], {}
         for chunk in plan:
             sequence = next(each for each in reversed(self.admitted) if each.blocks is chunk.blocks)
-            tokens, end = sequence.tokens[: chunk.position], chunk.position + len(chunk.token_ids)
+            tokens = texts[chunk.request_id] if chunk.guess else sequence.tokens[: chunk.position]
+            texts[chunk.request_id], end = tokens, chunk.position + len(chunk.token_ids)
             tokens += [self.drawn[chunk.request_id]] if chunk.token_ids == [PENDING] else chunk.token_ids
             hashes = prefix_hashes(tokens, sequence.request.cache_salt)
             for position in range(chunk.position, end):
@@ -105,10 +113,10 @@ class SimulatedWorker:
                 self.frozen = self.poisoned = True
                 return
             if chunk.sampling:
-                drawn[chunk.request_id] = hashes[-1] % VOCABULARY
+                drawn.append((chunk.request_id, next_token(tokens, hashes[-1], sequence.request.cache_salt)))
         seconds = COST.shape_s([(chunk.position, len(chunk.token_ids)) for chunk in plan])
-        self.drawn, self.awake = drawn, True
-        self.policy.commit([*map(Sample, drawn.values())], slowdown * seconds, now)
+        self.drawn, self.awake = dict(drawn), True
+        self.policy.commit([Sample(token_id) for _, token_id in drawn], slowdown * seconds, now)
         self.flush()
 
     def run_out_of_memory(self):
@@ -132,9 +140,11 @@ class SimulatedWorker:
 
     def check_plan(self, plan, streams, preempted):
         step, pool, prefill = self.limits.step, self.limits.pool, self.limits.prefill
-        sizes = {chunk.request_id: len(chunk.token_ids) for chunk in plan}
-        assert len(sizes) == len(plan) and all(sizes.values())
-        assert sum(sizes.values()) <= step.max_num_batched_tokens
+        sizes = {chunk.request_id: len(chunk.token_ids) for chunk in plan if not chunk.guess}
+        guesses = Counter(chunk.request_id for chunk in plan if chunk.guess)
+        assert len(sizes) + guesses.total() == len(plan) and all(sizes.values())
+        assert max(guesses.values(), default=0) <= step.speculative_tokens
+        assert sum(sizes.values()) + guesses.total() <= step.max_num_batched_tokens
         assert sum(size for size in sizes.values() if size > 1) <= step.max_batch_prefill_tokens
         stalled = sum(stream.id not in sizes for stream in streams)
         assert stalled <= preempted or step.stages > 1, "a stream was stalled"

@@ -6,18 +6,29 @@ so a token's result does not depend on how its prompt was cut into chunks.
 """
 
 import numpy as np
-from numba import int64, prange
+from numba import prange
 
-from engine.kernels.cpu import simd
-from engine.kernels.cpu.jit import kernel, routine
+from engine.kernels.cpu import simd, team
+from engine.kernels.cpu.jit import allocator, kernel, routine
 from engine.kernels.cpu.norm import normalize
 from engine.kernels.cpu.simd import Array, Tile
-from engine.kernels.cpu.tiles import TILE_ROWS, for_any_rows
+from engine.kernels.cpu.tiles import PANEL_WIDTH, TILE_ROWS, for_any_rows
 from engine.scheduling.blocks import BLOCK_SIZE
 
 TASK_TOKENS = 48  # Query tokens that share one pass over the context.
 _HALF_VECTOR = BLOCK_SIZE // 2
 _SPAN = 128  # Context tokens whose keys and values stay in cache while those queries pass.
+_BLOCKS_AT_ONCE = PANEL_WIDTH // BLOCK_SIZE
+_SCORES = _SPAN + PANEL_WIDTH  # Under a window a span may start at any block.
+_STORED_AT_ONCE = 8
+
+Step = tuple[Array, Array, Array, Array, Array, Array]  # What is the same for every layer; see `attention`.
+Scratch = tuple[Array, Array, Array, Array]  # A thread's queries, sums, softmax state and scores.
+
+
+@routine
+def _base(keys: Array, block: int, head: int) -> int:
+    return int((block * keys.shape[1] + head) * BLOCK_SIZE * keys.shape[2])
 
 
 @routine
@@ -100,121 +111,152 @@ def _attend_span(
     The first tile fetches this span's values while it reads the keys, and the next span's keys
     while it reads the values, so memory is never idle.
     """
-    kv_heads, dim, size = keys.shape[1], keys.shape[2], keys.itemsize
+    dim, size, wide = keys.shape[2], simd.lane_bytes(keys), sums.shape[1]
     start = max(span, (position + row // group - window + 1) // BLOCK_SIZE * BLOCK_SIZE)
     count = min(span + _SPAN, position + (row + len(zero) - 1) // group + 1) - start
     if count <= 0:
         return
-    first_block = start // BLOCK_SIZE
-    for at in range(0, count, BLOCK_SIZE):
-        base = (table[first_block + at // BLOCK_SIZE] * kv_heads + head) * BLOCK_SIZE * dim
+    first_block, last_block = start // BLOCK_SIZE, (start + count - 1) // BLOCK_SIZE
+    for at in range(0, count, PANEL_WIDTH):
+        block = first_block + at // BLOCK_SIZE
+        bases = (  # Past the last block it is read again, and those scores are not used.
+            _base(keys, table[block], head),
+            _base(keys, table[min(block + 1, last_block)], head),
+            _base(keys, table[min(block + 2, last_block)], head),
+            _base(keys, table[min(block + 3, last_block)], head),
+        )
         tile = zero
         for d in range(dim):
             if row == 0:
-                simd.prefetch(values, (base + d * BLOCK_SIZE) * size)
-            column = simd.load(keys, base + d * BLOCK_SIZE, zero[0])
-            tile = simd.accumulate(tile, queries, row * dim + d, dim, column)
+                for part in range(_BLOCKS_AT_ONCE):
+                    simd.prefetch(values, (bases[part] + d * BLOCK_SIZE) * size)
+            column = simd.load_parts(keys, bases, d * BLOCK_SIZE, zero[0])
+            tile = simd.accumulate(tile, queries, row * wide + d, wide, column)
         for r, vector in enumerate(tile):
-            simd.store(scores, r * _SPAN + at, vector)
+            simd.store(scores, r * _SCORES + at, vector)
     for r in range(len(zero)):
         seen_to = position + (row + r) // group + 1 - start
         softmax[row + r, 2] = _soften(scores[r], count, seen_to - window, seen_to, softmax[row + r])
-    for d in range(0, dim, BLOCK_SIZE):
+    # Lanes past `dim` read on into the next token, at worst in the spare block, and are not used.
+    for d in range(0, dim, PANEL_WIDTH):
         tile = zero
         for at in range(0, count, BLOCK_SIZE):
-            base = (table[first_block + at // BLOCK_SIZE] * kv_heads + head) * BLOCK_SIZE * dim
-            following = min(first_block + (at + _SPAN) // BLOCK_SIZE, len(table) - 1)
-            ahead = (table[following] * kv_heads + head) * BLOCK_SIZE * dim
+            base = _base(keys, table[first_block + at // BLOCK_SIZE], head)
+            ahead = _base(keys, table[min(first_block + (at + _SPAN) // BLOCK_SIZE, len(table) - 1)], head)
             # Slots past the newest token hold another request's leftovers, and are not read.
             for token in range(min(BLOCK_SIZE, count - at)):
                 if row == 0:
-                    simd.prefetch(keys, (ahead + (d + token) * BLOCK_SIZE) * size)
+                    for byte in range(0, PANEL_WIDTH * size, 64):
+                        simd.prefetch(keys, (ahead + d * BLOCK_SIZE + token * PANEL_WIDTH) * size + byte)
                 value = simd.load(values, base + token * dim + d, zero[0])
-                tile = simd.accumulate(tile, scores, at + token, _SPAN, value)
+                tile = simd.accumulate(tile, scores, at + token, _SCORES, value)
         for r, vector in enumerate(tile):
-            before = simd.load(sums, (row + r) * dim + d, vector)
-            simd.store(sums, (row + r) * dim + d, simd.fma(before, softmax[row + r, 2], vector))
+            before = simd.load(sums, (row + r) * wide + d, vector)
+            simd.store(sums, (row + r) * wide + d, simd.fma(before, softmax[row + r, 2], vector))
 
 
-_attend_any_span = for_any_rows(_attend_span, BLOCK_SIZE)
+_attend_any_span = for_any_rows(_attend_span, PANEL_WIDTH)
 
 
 @routine
-def _run_tasks(
+def _run_task(
     qkv: Array,
     keys: Array,
     values: Array,
-    tables: Array,
-    tasks: Array,
+    table: Array,
+    task: Array,
+    head: int,
     window: int,
     out: Array,
-    work: Array,
-    softmax: Array,
-    scores: Array,
-    next_task: Array,
+    scratch: Scratch,
 ) -> None:
-    kv_heads, dim = keys.shape[1], keys.shape[2]
-    group = out.shape[1] // dim // kv_heads
-    queries, sums = work[0], work[1]
-    zero = simd.broadcast(0.0, BLOCK_SIZE)
-    while True:
-        ticket = simd.take_ticket(next_task)
-        if ticket >= len(tasks) * kv_heads:
-            return
-        task, head = tasks[ticket // kv_heads], ticket % kv_heads
-        table, first_token, tokens, position = tables[task[0]], task[1], task[2], task[3]
-        rows = tokens * group
-        for row in range(rows):
-            source = (first_token + row // group) * qkv.shape[1] + (head * group + row % group) * dim
-            for d in range(0, dim, BLOCK_SIZE):
-                simd.store(queries, row * dim + d, simd.load(qkv, source + d, zero) * dim**-0.5)
-                simd.store(sums, row * dim + d, zero)
-            softmax[row, 0], softmax[row, 1] = -1e30, 0.0
-        for span in range(max(0, position - window + 1) // _SPAN * _SPAN, position + tokens, _SPAN):
-            for row in range(0, rows, TILE_ROWS):
-                _attend_any_span(
-                    rows - row, queries, sums, softmax, scores, keys, values, table,
-                    head, row, group, position, span, window,
-                )  # fmt: skip
-        for row in range(rows):
-            target = (first_token + row // group) * out.shape[1] + (head * group + row % group) * dim
-            for d in range(0, dim, BLOCK_SIZE):
-                simd.store(out, target + d, simd.load(sums, row * dim + d, zero) / softmax[row, 1])
+    queries, sums, softmax, scores = scratch
+    dim, wide, zero = keys.shape[2], sums.shape[1], simd.broadcast(0.0, BLOCK_SIZE)
+    first_token, tokens, position = task[1], task[2], task[3]
+    group = out.shape[1] // dim // keys.shape[1]
+    rows = tokens * group
+    for row in range(rows):
+        source = (first_token + row // group) * qkv.shape[1] + (head * group + row % group) * dim
+        for d in range(0, dim, BLOCK_SIZE):
+            simd.store(queries, row * wide + d, simd.load(qkv, source + d, zero) * (1 / np.sqrt(dim)))
+        for d in range(0, wide, BLOCK_SIZE):
+            simd.store(sums, row * wide + d, zero)
+        softmax[row, 0], softmax[row, 1] = -1e30, 0.0
+    for span in range(max(0, position - window + 1) // _SPAN * _SPAN, position + tokens, _SPAN):
+        for row in range(0, rows, TILE_ROWS):
+            _attend_any_span(
+                rows - row, queries, sums, softmax, scores, keys, values, table,
+                head, row, group, position, span, window,
+            )  # fmt: skip
+    for row in range(rows):
+        target = (first_token + row // group) * out.shape[1] + (head * group + row % group) * dim
+        for d in range(0, dim, BLOCK_SIZE):
+            simd.store(out, target + d, simd.load(sums, row * wide + d, zero) / softmax[row, 1])
 
 
-@kernel
-def attention(
+@allocator
+def new_scratch(tokens: int, heads: int, all_keys: Array) -> Scratch:
+    rows = min(tokens, TASK_TOKENS) * heads // all_keys.shape[2]
+    wide = -(-all_keys.shape[3] // PANEL_WIDTH) * PANEL_WIDTH
+    return _aligned(rows, wide), _aligned(rows, wide), _aligned(rows, 3), _aligned(TILE_ROWS, _SCORES)
+
+
+@allocator
+def _aligned(rows: int, columns: int) -> Array:
+    """On a cache line, so that no vector straddles two."""
+    memory = np.empty(rows * columns + 16, np.float32)
+    start = -simd.address(memory) // 4 % 16
+    return memory[start : start + rows * columns].reshape(rows, columns)
+
+
+@routine
+def attend(
+    seat: team.Seat,
     qkv: Array,  # [tokens, (heads + 2 * kv_heads) * dim], overwritten
     layer: int,
     head_norms: Array,  # [2, dim] for queries and keys, or empty
     eps: float,
     window: int,
     out: Array,  # [tokens, heads * dim]
+    scratch: Scratch,
+    step: Step,
+) -> None:
+    rope, slots, tables, tasks, all_keys, all_values = step
+    keys, values, kv_heads = all_keys[layer], all_values[layer], all_keys.shape[2]
+    while team.has_task(seat, -(-len(qkv) // _STORED_AT_ONCE)):
+        task = team.start(seat)
+        for row in range(task * _STORED_AT_ONCE, min((task + 1) * _STORED_AT_ONCE, len(qkv))):
+            _rotate_and_store(qkv, row, rope[row], slots[row], keys, values, head_norms, eps)
+        team.finish(seat)
+    while team.has_task(seat, len(tasks) * kv_heads):
+        task = team.start(seat)
+        own = tasks[task // kv_heads]
+        _run_task(qkv, keys, values, tables[own[0]], own, task % kv_heads, window, out, scratch)
+        team.finish(seat)
+
+
+@kernel
+def attention(
+    qkv: Array,
+    layer: int,
+    head_norms: Array,
+    eps: float,
+    window: int,
+    out: Array,
     threads: int,
-    # The rest is the same for every layer of a step.
+    # The rest is a `Step`.
     rope: Array,  # [tokens, dim]: cosines, then sines
     slots: Array,  # [tokens]
     tables: Array,  # [sequences, blocks]
     tasks: Array,  # [tasks, 4]: sequence, first row of `qkv`, tokens, position of the first
-    all_keys: Array,  # [layers, blocks, kv_heads, dim, BLOCK_SIZE]
-    all_values: Array,  # [layers, blocks, kv_heads, BLOCK_SIZE, dim]
+    keys: Array,  # [layers, blocks, kv_heads, dim, BLOCK_SIZE]
+    values: Array,  # [layers, blocks, kv_heads, BLOCK_SIZE, dim]
 ) -> None:
-    keys, values = all_keys[layer], all_values[layer]
-    if len(qkv) == 1:
-        _rotate_and_store(qkv, int64(0), rope[0], slots[0], keys, values, head_norms, eps)
-    else:
-        for index in prange(len(qkv)):
-            row = int64(index)
-            _rotate_and_store(qkv, row, rope[row], slots[row], keys, values, head_norms, eps)
-    dim = keys.shape[2]
-    rows = min(len(qkv), TASK_TOKENS) * out.shape[1] // dim // keys.shape[1]
-    next_task = np.empty(1, np.int64)
-    next_task[0] = 0
+    shared = team.new_team()
     for _ in prange(threads):
-        work = np.empty((2, rows, dim), np.float32)
-        softmax = np.empty((rows, 3), np.float32)
-        scores = np.empty((TILE_ROWS, _SPAN), np.float32)
-        _run_tasks(qkv, keys, values, tables, tasks, window, out, work, softmax, scores, next_task)
+        scratch = new_scratch(len(qkv), out.shape[1] // keys.shape[3], keys)
+        step = (rope, slots, tables, tasks, keys, values)
+        attend(team.join(shared), qkv, layer, head_norms, eps, window, out, scratch, step)
 
 
 def split_into_tasks(chunks: list[tuple[int, int]]) -> Array:

@@ -1,63 +1,128 @@
-"""Records the kernel calls of a model's layers, and replays them in one call.
+"""Runs all the kernel calls of a model's layers as one call, with one team of threads.
 
-Streaming the weights empties the caches, so the Python between two kernels always runs cold. For a
-single stream it would be a sixth of the step.
+Streaming the weights empties the caches, so the Python between two kernels always runs cold, and so would
+the threads' start and stop. A graph is a table of addresses, and serves steps of any size.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numba.typed import List
+import torch
+from numba import prange
 
-from engine.kernels.cpu.attention import attention
-from engine.kernels.cpu.jit import kernel
-from engine.kernels.cpu.matmul import matmul
+from engine.kernels.cpu import attention, matmul, simd, team
+from engine.kernels.cpu.jit import kernel, routine
 from engine.kernels.cpu.simd import Array
+from engine.kernels.cpu.tiles import PANEL_WIDTH
 
-Call = tuple[Any, ...]
+_HIDDEN, _STAGED = 0, 3  # Between these are two buffers, which take turns to hold the last call's result.
+_FIELDS = "source target inputs outputs weight panels depth affine norm ending layer window".split()  # noqa: SIM905
+_CALL = np.dtype([*((name, np.int64) for name in _FIELDS), ("eps", np.float64)])
+
+
+@dataclass(frozen=True)
+class Product:
+    weight: matmul.Weight
+    ending: int
+
+
+@dataclass(frozen=True)
+class Attend:
+    layer: int
+    head_norms: Array
+    eps: float
+    window: int
+
+
+Call = tuple[Product | Attend, torch.Tensor, torch.Tensor]  # With what it read and what it wrote.
 
 
 class Graph:
-    """Holds the arrays of the calls it was given, and computes in them again."""
+    """For calls that each read `hidden` or the last one's result, with weights of one format."""
 
-    def __init__(self, hidden: Array, calls: list[tuple[bool, Call]]) -> None:
-        self._hidden = hidden
-        self._order = np.array([is_attention for is_attention, _ in calls])
-        self._products = _typed([call for is_attention, call in calls if not is_attention])
-        self._attentions = _typed([call for is_attention, call in calls if is_attention])
+    def __init__(self, hidden: torch.Tensor, calls: list[Call]) -> None:
+        self._alive = [call for call, _, _ in calls]
+        self._weight = next(call.weight for call in self._alive if isinstance(call, Product))
+        self._calls = np.zeros(len(calls), _CALL)
+        for index, (call, x, out) in enumerate(calls):
+            assert x is hidden or x is calls[index - 1][2]
+            fields: dict[str, Any] = {
+                "source": _HIDDEN if x is hidden else 2 - index % 2,
+                "target": _HIDDEN if out is hidden else 1 + index % 2,
+                "inputs": x.shape[1],
+                "outputs": out.shape[1],
+            }
+            if isinstance(call, Attend):
+                fields |= {"layer": call.layer, "window": call.window, "eps": call.eps}
+                fields["norm"] = _address(call.head_norms)
+            else:
+                panels, affine, norm, eps = call.weight
+                fields |= {"weight": _address(panels), "panels": len(panels), "depth": panels.shape[1]}
+                fields |= {"affine": _address(affine), "norm": _address(norm), "eps": eps}
+                fields["ending"] = call.ending
+            for name, value in fields.items():
+                self._calls[name][index] = value
+        self._width = max(hidden.shape[1], *(out.shape[1] for _, _, out in calls))
+        self._staged = matmul.staging(np.empty((0, 0), np.float32), self._weight.panels)
 
-    def replay(self, hidden: Array, step: Call) -> None:
-        self._hidden[:] = hidden
-        _replay(self._order, self._products, self._attentions, *step)
-        hidden[:] = self._hidden
+    def replay(self, hidden: Array, heads: int, threads: int, step: attention.Step) -> None:
+        buffers = torch.empty(3, len(hidden) * self._width).numpy()
+        _replay(self._calls, hidden, buffers, self._weight.panels, self._staged, heads, threads, *step)
+
+
+def _address(array: Array) -> int:
+    return int(array.ctypes.data) if array.size else 0
+
+
+@routine
+def _run_calls(
+    seat: team.Seat,
+    calls: Array,
+    hidden: Array,
+    buffers: Array,
+    weight_like: Array,
+    staged_like: Array,
+    scratch: attention.Scratch,
+    step: attention.Step,
+) -> None:
+    rows, first, stride = len(hidden), simd.address(buffers), buffers.strides[0]
+    at = (simd.address(hidden), first, first + stride, first + 2 * stride)
+    for call in calls:
+        x = simd.array_at(at[call.source], (rows, call.inputs), hidden)
+        out = simd.array_at(at[call.target], (rows, call.outputs), hidden)
+        if not call.weight:
+            norms = simd.array_at(call.norm, (2 * (call.norm != 0), step[4].shape[3]), hidden)
+            attention.attend(seat, x, call.layer, norms, call.eps, call.window, out, scratch, step)
+            continue
+        panels = simd.array_at(call.weight, (call.panels, call.depth, weight_like.shape[2]), weight_like)
+        affine = simd.array_at(call.affine, (call.panels * 2 * PANEL_WIDTH * (call.affine != 0),), hidden)
+        norm = simd.array_at(call.norm, (call.inputs * (call.norm != 0),), hidden)
+        as_it_is = not call.norm and call.depth == call.inputs
+        staged = simd.array_at(at[call.source if as_it_is else _STAGED], (rows, call.depth), staged_like)
+        matmul.multiply(seat, x, staged, panels, affine, norm, call.eps, out, call.ending)
 
 
 @kernel
-def _replay(order: Array, products: Any, attentions: Any, *step: Array) -> None:
-    done = 0
-    for index, is_attention in enumerate(order):
-        if is_attention:
-            attention(*(attentions[done] + step))
-            done += 1
-        else:
-            matmul(*products[index - done])
-
-
-def _typed(calls: list[Call]) -> Any:
-    """Numba's own `List.append` is not cached, and would compile at every start."""
-    items = _list_of(calls[0])
-    for call in calls[1:]:
-        _append(items, call)
-    return items
-
-
-@kernel
-def _list_of(call: Call) -> Any:
-    items = List()
-    items.append(call)
-    return items
-
-
-@kernel
-def _append(items: Any, call: Call) -> None:
-    items.append(call)
+def _replay(
+    calls: Array,
+    hidden: Array,
+    buffers: Array,
+    weight_like: Array,
+    staged_like: Array,
+    heads: int,
+    threads: int,
+    rope: Array,
+    slots: Array,
+    tables: Array,
+    tasks: Array,
+    keys: Array,
+    values: Array,
+) -> None:
+    shared = team.new_team()
+    for _ in prange(threads):
+        scratch, step = (
+            attention.new_scratch(len(hidden), heads, keys),
+            (rope, slots, tables, tasks, keys, values),
+        )
+        _run_calls(team.join(shared), calls, hidden, buffers, weight_like, staged_like, scratch, step)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 from numba.core.caching import UserWideCacheLocator
+from numba.extending import register_jitable
 
 from engine.cache_home import cache_home
 
@@ -42,6 +43,11 @@ def kernel(function: _Function) -> _Function:
         compiled.enable_caching()
         numba.config.CACHE_LOCATOR_CLASSES = usual
     return cast(_Function, compiled)
+
+
+def allocator(function: _Function) -> _Function:
+    """Makes arrays for a kernel, which hands them to its routines."""
+    return cast(_Function, register_jitable(function))
 
 
 def routine(function: _Function) -> _Function:

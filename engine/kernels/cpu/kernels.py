@@ -1,4 +1,8 @@
-"""The kernel interface over the compiled CPU code. Arithmetic is float32 for every dtype."""
+"""The kernel interface over the compiled CPU code.
+
+Activations and sums are float32 for every dtype. With bfloat16, where the processor multiplies that faster,
+a projection rounds its input to it.
+"""
 
 # torch comes first so that Numba finds its OpenMP runtime loaded, and the two share one thread pool.
 import torch  # isort: skip
@@ -11,16 +15,16 @@ import numpy as np
 from engine import host
 from engine.batch import Batch
 from engine.kernels.cpu import attention, matmul, simd
-from engine.kernels.cpu.graph import Call, Graph
+from engine.kernels.cpu.graph import Attend, Call, Graph, Product
+from engine.kernels.cpu.norm import LANES
 from engine.kernels.cpu.simd import Array
-from engine.kernels.cpu.tiles import PANEL_WIDTH
-from engine.kernels.interface import AttentionLayer, Layer, Norm, Projection
+from engine.kernels.cpu.tiles import HAS_FAST_BFLOAT16, PANEL_WIDTH
+from engine.kernels.interface import Attention, AttentionLayer, Layer, Norm, Projection
 from engine.kernels.reference import ReferenceKernels
 from engine.kv_cache import KVCache
 
 _ARENA_BYTES = 64 << 20
 _SLAB_ROWS = 1024  # Whole groups of panels, of either width.
-_GRAPH_ROWS = 4  # In larger steps Python's share is small, and a graph's own memory is not.
 _NOTHING = np.empty(0, np.float32)
 _NO_HEAD_NORMS = np.empty((0, 0), np.float32)
 _NO_WINDOW = 1 << 30
@@ -35,9 +39,8 @@ class CpuKernels(ReferenceKernels):
         self._threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self._threads)
         self._arena = host.allocate(0)
-        self._weight_types: set[torch.dtype] = set()
-        self._graphs: dict[tuple[object, ...], Graph] = {}
-        self._recording: list[tuple[bool, Call]] | None = None
+        self._graphs: dict[tuple[Layer, ...], Graph | None] = {}
+        self._recording: list[Call] | None = None  # While this is set, calls are noted and not run.
 
     def embeddings(self, weight: torch.Tensor) -> torch.Tensor:
         return self._stored(weight).clone()
@@ -48,32 +51,26 @@ class CpuKernels(ReferenceKernels):
         bias: torch.Tensor | None = None,
         norm: Norm | None = None,
         gated: bool = False,
+        scales: torch.Tensor | None = None,
     ) -> Projection:
-        weight = self._stored(weight)
-        self._weight_types.add(weight.dtype)
-        panels = self._packed(weight, gated)
-        outputs = len(weight) // 2 if gated else len(weight)
-        biases = _NOTHING if bias is None else matmul.pack(_bits(bias.float()[:, None]), gated).ravel()
-        scales, eps = (norm.weight.float().numpy().copy(), float(norm.eps)) if norm else (_NOTHING, 0.0)
+        outputs, affine = len(weight) // 2 if gated else len(weight), _NOTHING
+        if bias is not None or scales is not None:
+            factors = torch.ones(len(weight)) if scales is None else scales
+            terms = torch.zeros(len(weight)) if bias is None else bias.float()
+            affine = matmul.pack(torch.stack((factors, terms), 1).numpy(), gated).ravel()
+        panels = self._packed(self._stored(weight) if scales is None else weight, gated)
+        norming = (norm.weight.float().numpy().copy(), float(norm.eps)) if norm else (_NOTHING, 0.0)
+        packed = matmul.Weight(panels, affine, *norming)
 
         def project(x: torch.Tensor, add_to: torch.Tensor | None = None) -> torch.Tensor:
-            normed = torch.empty_like(x) if scales.size else x
             out = torch.empty(len(x), outputs) if add_to is None else add_to
             ending = matmul.GATE if gated else matmul.STORE if add_to is None else matmul.ADD
-            call = (
-                x.numpy(),
-                scales,
-                eps,
-                normed.numpy(),
-                panels,
-                biases,
-                out.numpy(),
-                ending,
-                self._threads,
-            )
-            matmul.matmul(*call)
-            if self._recording is not None:
-                self._recording.append((False, call))
+            if self._recording is None:
+                matmul.matmul(
+                    x.numpy(), torch.empty_like(x).numpy(), packed, out.numpy(), ending, self._threads
+                )
+            else:
+                self._recording.append((Product(packed, ending), x, out))
             return out
 
         return project
@@ -89,32 +86,33 @@ class CpuKernels(ReferenceKernels):
     ) -> None:
         tables, tasks = batch.block_tables.numpy(), attention.split_into_tasks(batch.chunks)
         step = (rope.numpy(), batch.slots.numpy(), tables, tasks, _bits(cache.keys), _bits(cache.values))
-        key = (len(hidden), *layers)
-        if graph := self._graphs.get(key):
-            graph.replay(hidden.numpy(), step)
-            return
 
         def attend(qkv: torch.Tensor, layer: AttentionLayer) -> torch.Tensor:
             out = torch.empty(len(qkv), cache.spec.heads * cache.spec.head_dim)
-            window = layer.window or _NO_WINDOW
-            call = (qkv.numpy(), layer.index, *_head_norms(layer), window, out.numpy(), self._threads)
-            attention.attention(*call, *step)
-            if self._recording is not None:
-                self._recording.append((True, call))
+            how = (layer.index, *_head_norms(layer), layer.window or _NO_WINDOW)
+            if self._recording is None:
+                attention.attention(qkv.numpy(), *how, out.numpy(), self._threads, *step)
+            else:
+                self._recording.append((Attend(*how), qkv, out))
             return out
 
-        # A graph keeps its calls in a typed list, so their weights must be of one type.
-        record = replayable and len(hidden) <= _GRAPH_ROWS and len(self._weight_types) == 1
-        self._recording = [] if record else None
-        own = hidden.clone() if record else hidden
+        if replayable and (key := tuple(layers)) not in self._graphs:
+            self._graphs[key] = self._record(layers, hidden[:0], attend)
+        if replayable and (graph := self._graphs[key]):
+            graph.replay(hidden.numpy(), cache.spec.heads, self._threads, step)
+        else:
+            for layer in layers:
+                layer(hidden, attend)
+
+    def _record(self, layers: Sequence[Layer], no_rows: torch.Tensor, attend: Attention) -> Graph | None:
+        self._recording = calls = list[Call]()
         try:
             for layer in layers:
-                layer(own, attend)
-            if self._recording:
-                self._graphs[key] = Graph(own.numpy(), self._recording)
-                hidden.copy_(own)
+                layer(no_rows, attend)
         finally:
             self._recording = None
+        formats = {call.weight.panels.dtype for call, _, _ in calls if isinstance(call, Product)}
+        return Graph(no_rows, calls) if len(formats) == 1 else None
 
     def _stored(self, weight: torch.Tensor) -> torch.Tensor:
         # Widening 16-bit weights in registers is exact, so float32 leaves them as they are.
@@ -122,6 +120,9 @@ class CpuKernels(ReferenceKernels):
 
     def _packed(self, weight: torch.Tensor, gated: bool) -> Array:
         """A slab at a time, since packing takes several times the memory of what it packs."""
+        rounds = HAS_FAST_BFLOAT16 and self._dtype == weight.dtype == torch.bfloat16
+        if rounds and not weight.shape[1] % LANES:
+            weight = weight.view(torch.int32)  # `BFLOAT16_TERMS`
         sides = weight.unflatten(0, (1 + gated, -1))
         *whole, last = sides.split(_SLAB_ROWS, dim=1)
         tail = matmul.pack(_bits(last.flatten(0, 1)), gated)
@@ -152,7 +153,7 @@ def _head_norms(layer: AttentionLayer) -> tuple[Array, float]:
 
 def _bits(tensor: torch.Tensor) -> Array:
     """The tensor's memory as an array, with 16-bit formats spelt as `simd` expects them."""
-    if tensor.dtype == torch.float32:
+    if tensor.element_size() != 2:
         return tensor.numpy()
     spelling = simd.BFLOAT16 if tensor.dtype == torch.bfloat16 else simd.FLOAT16
     return tensor.view(torch.int16).numpy().view(spelling)

@@ -1,16 +1,18 @@
-"""Matrix products in float32 over weights that stay in the checkpoint's format.
+"""Matrix products that add in float32, over weights that stay in their own format.
 
 A weight is packed once into panels of `PANEL_WIDTH` output columns, contiguous along the input, so
 a thread reads memory in order and a tile of sums stays in registers for a whole panel. Each sum
 adds its terms in the same order whatever the batch, so a row's result does not depend on the rest.
 """
 
-import numpy as np
-from numba import int64, prange
+from typing import NamedTuple
 
-from engine.kernels.cpu import simd
+import numpy as np
+from numba import prange
+
+from engine.kernels.cpu import simd, team
 from engine.kernels.cpu.jit import kernel, routine
-from engine.kernels.cpu.norm import normalize
+from engine.kernels.cpu.norm import LANES, normalize
 from engine.kernels.cpu.simd import Array, Tile, Vector
 from engine.kernels.cpu.tiles import PANEL_WIDTH, TILE_ROWS, for_any_rows
 
@@ -18,16 +20,23 @@ from engine.kernels.cpu.tiles import PANEL_WIDTH, TILE_ROWS, for_any_rows
 STORE, ADD, GATE = range(3)
 
 _PREFETCH_BYTES = 1024 if PANEL_WIDTH == 16 else 3072
-_PANELS_PER_TASK = 4
+_PANELS_PER_TASK = 64 // PANEL_WIDTH
 _UNROLL = 4
-_PARALLEL_NORM_ROWS = 32  # Below this, waking the other threads costs more than it saves.
 _ROW_BLOCK_BYTES = 192 * 1024  # Input rows that stay in a core's L2 cache while panels pass.
+
+
+class Weight(NamedTuple):
+    panels: Array  # From `pack`.
+    affine: Array  # Each column's factor and bias, from `pack` and flat; or empty.
+    norm: Array  # [inputs]: the weight of an RMSNorm that comes first, or empty.
+    eps: float
 
 
 def pack(weight: Array, gated: bool) -> Array:
     """[outputs, inputs] -> [panels, inputs, words], padded with zero columns.
 
-    A gated weight is the gate's rows, then the up rows. Its panels hold half of each.
+    A gated weight is the gate's rows, then the up rows. Its panels hold half of each. A word of
+    `BFLOAT16_TERMS` counts as one input.
     """
     parts = weight.reshape(2 if gated else 1, -1, weight.shape[1])
     share = PANEL_WIDTH // len(parts)
@@ -52,9 +61,10 @@ def _put(out: Array, row: int, column: int, values: Vector, width: int, add: boo
 
 
 @routine
-def _finish(sums: Vector, bias: Array, out: Array, row: int, panel: int, ending: int) -> None:
-    if bias.size:
-        sums = sums + simd.load(bias, panel * PANEL_WIDTH, sums)
+def _finish(sums: Vector, affine: Array, out: Array, row: int, panel: int, ending: int) -> None:
+    if affine.size:
+        at = 2 * panel * PANEL_WIDTH
+        sums = simd.fma(sums, simd.load(affine, at, sums), simd.load(affine, at + PANEL_WIDTH, sums))
     if ending == GATE:
         gate, up = simd.halves(sums)
         gated = gate / (simd.exp(gate * -1.0) + 1.0) * up
@@ -65,14 +75,15 @@ def _finish(sums: Vector, bias: Array, out: Array, row: int, panel: int, ending:
 
 @routine
 def _tile(
-    sums: Tile, x: Array, weight: Array, bias: Array, out: Array, row: int, panel: int, ending: int
+    sums: Tile, x: Array, weight: Array, affine: Array, out: Array, row: int, panel: int, ending: int
 ) -> None:
     depth = x.shape[1]
-    value_bytes = weight.shape[2] * weight.itemsize // PANEL_WIDTH
-    source, at = row * depth, panel * depth * PANEL_WIDTH
+    source, at, value_bytes = row * depth, panel * depth * PANEL_WIDTH, simd.lane_bytes(weight)
+    for byte in range(0, 8 * PANEL_WIDTH if affine.size else 0, 64):
+        simd.prefetch(affine, 8 * PANEL_WIDTH * panel + byte)
     # Unrolled, because where two threads share a core, the loop's own instructions are not free.
     for _ in range(depth // _UNROLL):
-        for byte in range(0, _UNROLL * PANEL_WIDTH * 2, 64):
+        for byte in range(0, _UNROLL * PANEL_WIDTH * value_bytes, 64):
             simd.prefetch(weight, at * value_bytes + byte + _PREFETCH_BYTES)
         for k in range(_UNROLL):
             sums = simd.accumulate(
@@ -82,14 +93,14 @@ def _tile(
     for k in range(depth % _UNROLL):
         sums = simd.accumulate(sums, x, source + k, depth, simd.load(weight, at + k * PANEL_WIDTH, sums[0]))
     for index, vector in enumerate(sums):
-        _finish(vector, bias, out, row + index, panel, ending)
+        _finish(vector, affine, out, row + index, panel, ending)
 
 
 _any_tile = for_any_rows(_tile, PANEL_WIDTH)
 
 
 @routine
-def _single_row(x: Array, weight: Array, bias: Array, out: Array, panel: int, ending: int) -> None:
+def _single_row(x: Array, weight: Array, affine: Array, out: Array, panel: int, ending: int) -> None:
     """Four narrow panels side by side: one alone would wait for each multiply-add to finish.
 
     Four streams also keep the hardware prefetcher busy enough that asking for more only slows it.
@@ -104,46 +115,81 @@ def _single_row(x: Array, weight: Array, bias: Array, out: Array, panel: int, en
         c = simd.accumulate(c, x, k, 0, simd.load(weight, at + 2 * step, a[0]))
         d = simd.accumulate(d, x, k, 0, simd.load(weight, at + 3 * step, a[0]))
     for index, vector in enumerate((a[0], b[0], c[0], d[0])):
-        _finish(vector, bias, out, 0, panel + index, ending)
+        _finish(vector, affine, out, 0, panel + index, ending)
 
 
 @routine
-def _run_tasks(x: Array, weight: Array, bias: Array, out: Array, ending: int, next_task: Array) -> None:
-    """Threads take tasks as they come free, so a core that is held up delays nobody."""
+def _stage(x: Array, row: int, norm: Array, eps: float, staged: Array) -> None:
+    if norm.size:
+        normalize(x, row * x.shape[1], norm, eps, staged)
+        return
+    for at in range(row * x.shape[1], (row + 1) * x.shape[1], LANES):
+        simd.store(staged, at, simd.load(x, at, simd.broadcast(0.0, LANES)))
+
+
+@routine
+def multiply(
+    seat: team.Seat,
+    x: Array,  # [rows, inputs]
+    staged: Array,  # From `staging`, or `x` itself if it needs neither a norm nor rounding.
+    weight: Array,
+    affine: Array,
+    norm: Array,
+    eps: float,
+    out: Array,  # [rows, outputs]
+    ending: int,
+) -> None:
     rows, groups = len(x), len(weight) // _PANELS_PER_TASK
-    block = TILE_ROWS * max(8, _ROW_BLOCK_BYTES // (4 * TILE_ROWS * x.shape[1]))
-    while True:
-        task = simd.take_ticket(next_task)
-        if task >= groups * ((rows + block - 1) // block):
-            return
+    stagings = -(-rows // TILE_ROWS) if simd.address(staged) != simd.address(x) else 0
+    while team.has_task(seat, stagings):
+        task = team.start(seat)
+        for row in range(task * TILE_ROWS, min((task + 1) * TILE_ROWS, rows)):
+            _stage(x, row, norm, eps, staged)
+        team.finish(seat)
+    block = TILE_ROWS * max(8, _ROW_BLOCK_BYTES // (4 * TILE_ROWS * staged.shape[1]))
+    task_bytes = _PANELS_PER_TASK * weight.strides[0]
+    while team.has_task(seat, groups * -(-rows // block)):
+        task = team.next_task(seat)
         first_row, first_panel = task // groups * block, task % groups * _PANELS_PER_TASK
+        for fetched in range(0, task_bytes, _PREFETCH_BYTES):  # Memory is not idle while the thread waits.
+            for byte in range(fetched, fetched + _PREFETCH_BYTES, 64):
+                simd.prefetch(weight, task % groups * task_bytes + byte)
+            if team.may_start(seat):
+                break
+        team.start(seat)
         if rows == 1 and PANEL_WIDTH == 16:
-            _single_row(x, weight, bias, out, first_panel, ending)
-            continue
-        for panel in range(first_panel, first_panel + _PANELS_PER_TASK):
-            for row in range(first_row, min(first_row + block, rows), TILE_ROWS):
-                _any_tile(rows - row, x, weight, bias, out, row, panel, ending)
+            _single_row(staged, weight, affine, out, first_panel, ending)
+        else:
+            for panel in range(first_panel, first_panel + _PANELS_PER_TASK):
+                for row in range(first_row, min(first_row + block, rows), TILE_ROWS):
+                    _any_tile(rows - row, staged, weight, affine, out, row, panel, ending)
+        team.finish(seat)
 
 
 @kernel
-def matmul(
-    x: Array,  # [rows, inputs]
-    scales: Array,  # [inputs]: the weight of an RMSNorm that comes first, or empty
+def _matmul(
+    x: Array,
+    staged: Array,
+    weight: Array,
+    affine: Array,
+    norm: Array,
     eps: float,
-    normed: Array,  # Where the normalised rows go, or else `x` itself.
-    weight: Array,  # From `pack`.
-    bias: Array,  # From `pack`, flat, or empty.
-    out: Array,  # [rows, outputs]
+    out: Array,
     ending: int,
     threads: int,
 ) -> None:
-    if scales.size and len(x) < _PARALLEL_NORM_ROWS:
-        for row in range(len(x)):
-            normalize(x, row * len(scales), scales, eps, normed)
-    elif scales.size:
-        for index in prange(len(x)):
-            normalize(x, int64(index) * len(scales), scales, eps, normed)
-    next_task = np.empty(1, np.int64)
-    next_task[0] = 0
+    shared = team.new_team()
     for _ in prange(threads):
-        _run_tasks(normed, weight, bias, out, ending, next_task)
+        multiply(team.join(shared), x, staged, weight, affine, norm, eps, out, ending)
+
+
+def staging(room: Array, panels: Array) -> Array:
+    """Float32 `room` of the input's shape, in the form that these panels are multiplied with."""
+    if panels.dtype != simd.BFLOAT16_TERMS:
+        return room
+    return room.ravel()[: room.size // 2].view(panels.dtype).reshape(len(room), room.shape[1] // 2)
+
+
+def matmul(x: Array, room: Array, weight: Weight, out: Array, ending: int, threads: int) -> None:
+    as_it_is = not weight.norm.size and weight.panels.dtype != simd.BFLOAT16_TERMS
+    _matmul(x, x if as_it_is else staging(room, weight.panels), *weight, out, ending, threads)

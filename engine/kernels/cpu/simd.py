@@ -1,7 +1,7 @@
 """Vectors of float32 as a Numba type, so that a kernel can keep a tile in registers.
 
-Everything here is LLVM's portable vector code: one 16-lane vector becomes one AVX-512 register,
-two AVX2 registers or four NEON registers. A *tile* is a tuple of vectors, one for each row.
+All but the bfloat16 dot product is LLVM's portable vector code: one 16-lane vector becomes one AVX-512
+register, two AVX2 registers or four NEON registers. A *tile* is a tuple of vectors, one for each row.
 
 Arrays are addressed by flat offset and are not bounds-checked. NumPy has no bfloat16 and Numba has
 no float16, so an array's integer type says which 16-bit format it holds.
@@ -9,6 +9,7 @@ no float16, so an array's integer type says which 16-bit format it holds.
 
 import operator
 from collections.abc import Callable
+from itertools import accumulate as running
 from typing import Any
 
 import numpy as np
@@ -21,12 +22,14 @@ BFLOAT16 = np.uint16
 FLOAT16 = np.int16
 # Word i of a vector holds lanes i and i + width / 2, so one shift and one mask widen it.
 BFLOAT16_PAIRS = np.uint32
+# A word holds two neighbouring terms of one sum, which AVX-512's bfloat16 dot product takes as they are.
+BFLOAT16_TERMS = np.int32
 
 Vector = Any
 Tile = Any
 Array = Any
 
-_F32, _I32, _I16 = ir.FloatType(), ir.IntType(32), ir.IntType(16)
+_F32, _I64, _I32, _I16 = ir.FloatType(), ir.IntType(64), ir.IntType(32), ir.IntType(16)
 
 
 class VectorType(types.Type):
@@ -73,6 +76,24 @@ class _Emitter:
     def fma(self, a: Any, b: Any, c: Any) -> Any:
         name, kind = f"llvm.fmuladd.v{c.type.count}f32", ir.FunctionType(c.type, [c.type] * 3)
         return self.ir.call(cgutils.get_or_insert_function(self.ir.module, kind, name), [a, b, c])
+
+    def dot(self, a: Any, b: Any, c: Any) -> Any:
+        """`fma` for words of `BFLOAT16_TERMS`."""
+        words, sums = ir.VectorType(_I32, 16), ir.VectorType(_F32, 16)
+        kind, name = ir.FunctionType(sums, [sums, words, words]), "llvm.x86.avx512bf16.dpbf16ps.512"
+        function, parts = cgutils.get_or_insert_function(self.ir.module, kind, name), []
+        for start in range(0, c.type.count, 16):
+            x, y, total = (self.lanes(each, each, range(start, start + 16)) for each in (a, b, c))
+            parts.append(
+                self.ir.call(function, [total, self.ir.bitcast(x, words), self.ir.bitcast(y, words)])
+            )
+        return self.joined(parts)
+
+    def joined(self, parts: list[Any]) -> Any:
+        while len(parts) > 1:
+            both = range(2 * parts[0].type.count)
+            parts = [self.lanes(parts[at], parts[at + 1], both) for at in range(0, len(parts), 2)]
+        return parts[0]
 
     def larger(self, a: Any, b: Any) -> Any:
         return self.ir.select(self.ir.fcmp_ordered(">", a, b), a, b)
@@ -126,22 +147,42 @@ def broadcast(e: _Emitter, value: Any, width: Any) -> Any:
     return e.spread(value, e.result.width)
 
 
-@_instruction(lambda array, offset, like: like)
-def load(e: _Emitter, data: Any, offset: Any, like: Any) -> Any:
-    """A vector as wide as `like`, widened to float32. `offset` counts values, also in pairs."""
-    stored, width = np.dtype(e.kinds[0].dtype.name), like.type.count
-    if stored == np.float32:
+def _widen(e: _Emitter, data: Any, offset: Any, width: int) -> Any:
+    stored, real = np.dtype(e.kinds[0].dtype.name), ir.VectorType(_F32, width)
+    if stored in (np.float32, BFLOAT16_TERMS):
         return e.ir.load(e.at(data, offset, _F32, width), align=4)
+    if stored == np.int8:
+        return e.ir.sitofp(e.ir.load(e.at(data, offset, ir.IntType(8), width), align=1), real)
     if stored == FLOAT16:
-        return e.ir.fpext(e.ir.load(e.at(data, offset, ir.HalfType(), width), align=2), like.type)
+        return e.ir.fpext(e.ir.load(e.at(data, offset, ir.HalfType(), width), align=2), real)
     if stored == BFLOAT16:
         wide = ir.VectorType(_I32, width)
         words = e.ir.zext(e.ir.load(e.at(data, offset, _I16, width), align=2), wide)
-        return e.ir.bitcast(e.ir.shl(words, wide(16)), like.type)
+        return e.ir.bitcast(e.ir.shl(words, wide(16)), real)
     halves = e.ir.bitcast(data, _I16.as_pointer())
     words = e.ir.load(e.at(halves, offset, _I32, width // 2), align=4)
     low, high = e.ir.shl(words, words.type(16)), e.ir.and_(words, words.type(-(1 << 16)))
-    return e.ir.bitcast(e.lanes(low, high, range(width)), like.type)
+    return e.ir.bitcast(e.lanes(low, high, range(width)), real)
+
+
+@_instruction(lambda array, offset, like: like)
+def load(e: _Emitter, data: Any, offset: Any, like: Any) -> Any:
+    """A vector as wide as `like`, widened to float32. `offset` counts lanes. Terms stay as they are."""
+    return _widen(e, data, offset, like.type.count)
+
+
+@_instruction(lambda array, starts, offset, like: like)
+def load_parts(e: _Emitter, data: Any, starts: Any, offset: Any, like: Any) -> Any:
+    """Like `load`, with 16 lanes from `offset` past each of `starts`, for as many as it takes."""
+    return e.joined(
+        [_widen(e, data, e.ir.add(start, offset), 16) for start in starts[: like.type.count // 16]]
+    )
+
+
+@_instruction(lambda array: types.int64)
+def lane_bytes(e: _Emitter, data: Any) -> Any:
+    stored = np.dtype(e.kinds[0].dtype.name)
+    return _I64(2 if stored == BFLOAT16_PAIRS else stored.itemsize)
 
 
 def _narrow(e: _Emitter, vector: Any) -> Any:
@@ -159,7 +200,9 @@ def _narrow(e: _Emitter, vector: Any) -> Any:
 
 @_instruction(_nothing)
 def store(e: _Emitter, data: Any, offset: Any, vector: Any) -> None:
+    """`offset` counts values, also in terms."""
     narrow = _narrow(e, vector)
+    data = e.ir.bitcast(data, narrow.type.element.as_pointer())
     e.ir.store(narrow, e.at(data, offset, narrow.type.element, narrow.type.count), align=2)
 
 
@@ -172,11 +215,11 @@ def store_one(e: _Emitter, data: Any, offset: Any, value: Any) -> None:
 @_instruction(_like_first)
 def accumulate(e: _Emitter, tile: Any, data: Any, offset: Any, stride: Any, vector: Any) -> Any:
     """`tile[row] + data[offset + row * stride] * vector` for each row: one outer product."""
-    sums = []
+    sums, add = [], e.dot if e.kinds[1].dtype.name == np.dtype(BFLOAT16_TERMS).name else e.fma
     for row, total in enumerate(tile):
         index = e.ir.add(offset, e.ir.mul(stride, stride.type(row)))
         factor = e.spread(e.ir.load(e.ir.gep(data, [index])), vector.type.count)
-        sums.append(e.fma(factor, vector, total))
+        sums.append(add(factor, vector, total))
     return sums
 
 
@@ -249,10 +292,42 @@ def prefetch(e: _Emitter, data: Any, byte_offset: Any) -> None:
     e.ir.call(function, [pointer, _I32(0), _I32(3), _I32(1)])
 
 
-@_instruction(lambda counter: types.int64)
-def take_ticket(e: _Emitter, counter: Any) -> Any:
-    """Atomically adds 1 to an int64 counter and returns what it held."""
-    return e.ir.atomic_rmw("add", counter, ir.IntType(64)(1), "monotonic")
+@_instruction(lambda counters, index: types.int64)
+def increment(e: _Emitter, counters: Any, index: Any) -> Any:
+    """Atomically adds 1 to an int64, and returns what it held."""
+    return e.ir.atomic_rmw("add", e.ir.gep(counters, [index]), _I64(1), "release")
+
+
+@_instruction(lambda counters, index: types.int64)
+def read_counter(e: _Emitter, counters: Any, index: Any) -> Any:
+    """Whoever reads an increment also sees what was written before it."""
+    return e.ir.load_atomic(e.ir.gep(counters, [index]), "acquire", 8, typ=_I64)
+
+
+@_instruction(_nothing)
+def yield_core(e: _Emitter) -> None:
+    e.ir.call(cgutils.get_or_insert_function(e.ir.module, ir.FunctionType(_I32, []), "sched_yield"), [])
+
+
+@_instruction(lambda array: types.int64)
+def address(e: _Emitter, data: Any) -> Any:
+    return e.ir.ptrtoint(data, _I64)
+
+
+@_instruction(lambda address, shape, like: types.Array(like.dtype, len(shape), "C"))
+def array_at(e: _Emitter, address: Any, shape: Any, like: Any) -> Any:
+    """An array of the type of `like`, over memory that somebody else keeps alive."""
+    array, size = e.context.make_array(e.result)(e.context, e.ir), _I64(e.result.dtype.bitwidth // 8)
+    strides = [*running(reversed(shape[1:]), e.ir.mul, initial=size)][::-1]
+    e.context.populate_array(
+        array,
+        data=e.ir.inttoptr(address, like.type),
+        shape=shape,
+        strides=strides,
+        itemsize=size,
+        meminfo=None,
+    )
+    return array._getvalue()
 
 
 def _define_operator(python: Callable[..., Any], llvm: str) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from engine.batch import Batch
-from engine.kernels.cuda import attention, pointwise
+from engine.kernels.cuda import attention, int8, pointwise
 from engine.kernels.cuda.rope import rotate_and_store
 from engine.kernels.interface import AttentionLayer, Layer, Norm, Projection
 from engine.kernels.reference import ReferenceKernels
@@ -20,17 +20,24 @@ class TritonKernels(ReferenceKernels):
         bias: torch.Tensor | None = None,
         norm: Norm | None = None,
         gated: bool = False,
+        scales: torch.Tensor | None = None,
     ) -> Projection:
         weight, bias, norm = self._place(weight, bias, norm)
-        transposed = weight.t()
+        transposed, factors = weight.t(), None if scales is None else scales.to(self.device)
 
         def project(x: torch.Tensor, add_to: torch.Tensor | None = None) -> torch.Tensor:
             if norm:
                 x = pointwise.rms_norm(x, norm.weight, norm.eps)
-            if add_to is not None:
+            if factors is not None:
+                out = int8.multiply(x, weight, factors)
+                out = out if bias is None else out.add_(bias)
+            elif add_to is not None:
                 # cuBLAS adds the residual as it writes the product, so that costs no pass of its own.
                 return (add_to if bias is None else add_to.add_(bias)).addmm_(x, transposed)
-            out = functional.linear(x, weight, bias)
+            else:
+                out = functional.linear(x, weight, bias)
+            if add_to is not None:
+                return add_to.add_(out)
             return pointwise.gate(out) if gated else out
 
         return project
