@@ -5,11 +5,12 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
+from typing import Any
 
 from engine.errors import SetupError, ShortOfMemoryError
 from twinpool.load.client import run_load
 from twinpool.load.own_server import own_server
-from twinpool.load.report import Summary, Targets, table
+from twinpool.load.report import Summary, Targets
 from twinpool.load.workload import Item, Workload
 from twinpool.runtime import Runtime
 from twinpool.service import Service
@@ -43,6 +44,10 @@ class Trial:
     misses: dict[str, float] = field(default_factory=dict)  # By how many times each bound was passed.
 
     @property
+    def name(self) -> str:
+        return f"batch size {self.batch_size}, budget {self.token_budget}"
+
+    @property
     def tokens_per_s(self) -> float:
         return self.summary.output_tokens_per_s if self.summary else 0.0
 
@@ -57,6 +62,14 @@ class Trial:
             or ", ".join(f"{name} off by {ratio - 1:.0%}" for name, ratio in self.misses.items())
             or "ok"
         )
+
+    def as_json(self) -> dict[str, Any]:
+        setting = {"max_num_seqs": self.batch_size, "max_num_batched_tokens": self.token_budget}
+        return setting | {
+            "passed": self.passed,
+            "verdict": self.verdict,
+            **(self.summary.as_json() if self.summary else {}),
+        }
 
     def judged(self, bounds: Bounds) -> "Trial":
         if not (summary := self.summary):
@@ -122,13 +135,22 @@ def what_bounded(best: Trial, trials: list[Trial]) -> list[str]:
         nearest = max(larger, key=lambda each: (each.passed, -each.batch_size, -each.token_budget))
         full = ", as the KV pool was full" * bool(nearest.preemptions)
         why = f"is no faster{full}" if nearest.passed else f"is ruled out: {nearest.verdict}"
-        reasons.append(
-            f"A larger {name} {why} (batch size {nearest.batch_size}, budget {nearest.token_budget})."
-        )
+        reasons.append(f"A larger {name} {why} ({nearest.name}).")
     return reasons
 
 
-def trials_table(trials: list[Trial]) -> str:
+def conclusion(trials: list[Trial], decode_workers: int) -> str:
+    if not (best := best_of(trials)):
+        near = nearest_miss(trials) or trials[0]
+        return f"no setting will do. The nearest is {near.name}: {near.verdict}"
+    found = (
+        f"Batch size {best.batch_size} with budget {best.token_budget} gives "
+        f"{best.tokens_per_s:,.1f} tokens a second to {best.batch_size * decode_workers} clients."
+    )
+    return " ".join([found, *what_bounded(best, trials)])
+
+
+def rows(trials: list[Trial]) -> list[list[str]]:
     rows = [["batch size", "budget", "tokens/s", "p99 gap", "p99 first token", "p99 total, ms", "verdict"]]
     for trial in trials:
         seen = (
@@ -146,7 +168,7 @@ def trials_table(trials: list[Trial]) -> str:
                 trial.verdict,
             ]
         )
-    return table(rows)
+    return rows
 
 
 @dataclass(frozen=True)
@@ -167,13 +189,7 @@ class Tuner:
             trial = Trial(batch_size, budget, failure=f"{_OUT_OF_MEMORY}: {error}")
         finally:
             log.setLevel(level)
-        log.info(
-            "batch size %d, budget %d: %.1f tokens/s, %s",
-            batch_size,
-            budget,
-            trial.tokens_per_s,
-            trial.verdict,
-        )
+        log.info("%s: %.1f tokens/s, %s", trial.name, trial.tokens_per_s, trial.verdict)
         return trial
 
     async def _measure(self, settings: Settings, trial: Trial) -> Trial:

@@ -19,7 +19,7 @@ def check_writable(path: Path, ours: str = _MARK) -> None:
             with path.open("rb") as file:
                 if file.read(len(ours)) not in (ours.encode(), b""):
                     raise SetupError(
-                        f"{path} exists and was not written by this command; choose another --output"
+                        f"{path} exists and was not written by this command; choose another name"
                     )
         else:
             path.touch()

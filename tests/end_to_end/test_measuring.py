@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from engine.errors import SetupError
+from tests.support.browser import read_report
 from twinpool import cli
 from twinpool.planning.profile import Profile
 from twinpool.settings_sources import load_settings
@@ -39,7 +40,10 @@ def test_bench_replays_a_trace_with_its_prefixes_and_compares_servers(server, co
         '{"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3}\n'
         '{"prompt": "x", "max_tokens": 9999}'
     )
-    table = command(f"{bench} {server.url}/v1 --prompts p.jsonl --rate 50 --ttft-slo-ms 1e6")
+    table = command(f"{bench} {server.url}/v1 --prompts p.jsonl --rate 50 --ttft-slo-ms 1e6 --report r.html")
+    text, charts = read_report(tmp_path / "r.html")
+    assert "met the targets 50.0% 50.0%" in text and "1 x HTTP 400" in text
+    assert charts["First token"] == 2 and charts[f"Over time: {server.url}/v1"] == 2
     assert ["met", "the", "targets", "50.0%", "50.0%"] in [line.split() for line in table.splitlines()]
     assert table.count("1 x HTTP 400 context_length_exceeded") == 2
     with pytest.raises(SetupError, match="answered 401"):
@@ -67,7 +71,10 @@ def test_tune_writes_a_config_and_stops_where_memory_does(command, tiny_folder, 
     monkeypatch.setenv("MOST_SEQUENCES", "4")
     (tmp_path / "c.yaml").write_text("api-key: secret\nport: 9\nitl-slo-ms: 1000000")
     load = "--input-tokens 20 --output-tokens 9 --requests 8 --batch-sizes 4,8,16 --token-budgets 64"
-    printed = command(f"tune {tiny_folder} --config c.yaml {load}")
-    assert "A larger batch size is ruled out: out of memory (batch size 8" in printed
+    said = json.loads(command(f"tune {tiny_folder} --config c.yaml {load} --json --report r.html"))
+    assert "A larger batch size is ruled out: out of memory (batch size 8" in said["conclusion"]
+    assert (said["format"], said["best"], said["trials"][1]["passed"]) == (1, said["trials"][0], False)
+    text, charts = read_report(tmp_path / "r.html")
+    assert said["conclusion"] in text and charts["Throughput"] and charts["Gaps"]
     tuned = load_settings([], tmp_path / "twinpool-tuned.yaml")
     assert (tuned.max_num_seqs, tuned.max_num_batched_tokens, tuned.port, tuned.api_key) == (4, 64, 9, ())

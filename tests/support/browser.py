@@ -21,3 +21,18 @@ def open_browser():
     ]:
         options.add_argument(f"--{flag}")
     return webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver")))
+
+
+def read_report(path):
+    """Its text, and how many marks each chart shows. It may fetch nothing, and log nothing."""
+    with open_browser() as browser:
+        browser.get(path.as_uri())
+        assert not browser.execute_script("return performance.getEntriesByType('resource')")
+        assert not browser.get_log("browser") and not browser.find_elements("css selector", "img, script")
+        charts = {
+            browser.execute_script(
+                "return arguments[0].firstElementChild.firstChild.data.trim()", figure
+            ): len(figure.find_elements("css selector", "polyline, circle, rect"))
+            for figure in browser.find_elements("tag name", "figure")
+        }
+        return browser.find_element("tag name", "body").text, charts

@@ -6,10 +6,10 @@ from typing import Any
 
 import click
 
-from twinpool.commands.flags import COUNT, Number, workload_flags, workload_from
+from twinpool.commands.flags import COUNT, Number, result_flags, workload_flags, workload_from, workload_lines
 
 
-@click.command(params=workload_flags())
+@click.command(params=[*workload_flags(), *result_flags()])
 @click.argument("urls", metavar="URL...", nargs=-1, required=True)
 @click.option(
     "--rate",
@@ -41,7 +41,6 @@ from twinpool.commands.flags import COUNT, Number, workload_flags, workload_from
 @click.option(
     "--timeout-s", type=Number(), default=600.0, metavar="S", help="For each request.  [unset: 600]"
 )
-@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of a table.")
 def bench(
     urls: tuple[str, ...], rate: float | None, concurrency: int | None, find_goodput: bool, **options: Any
 ) -> None:
@@ -51,8 +50,10 @@ def bench(
     """
     from twinpool.load import bench as benching
     from twinpool.load.client import Endpoint
-    from twinpool.load.report import Targets
+    from twinpool.load.report import JSON_FORMAT, Targets
+    from twinpool.reports import contents, page
 
+    page.check_report(options["report"])
     targets = Targets(options["ttft_slo_ms"], options["itl_slo_ms"])
     open_loop = rate or find_goodput or options["burstiness"] is not None
     if concurrency and open_loop:
@@ -68,16 +69,15 @@ def bench(
     workload = workload_from(options, made_up_requests=100)
     workload = workload.at_rate(rate) if rate else workload.without_times() if concurrency else workload
     load = f"{workload.describe()}{f', from {concurrency} client(s)' if concurrency else ''}"
-    click.echo(
-        "\n".join([f"Workload: {load}.", *(f"Note: {note}." for note in workload.notes)]),
-        err=options["as_json"],
-    )
+    click.echo("\n".join(lines := workload_lines(load, workload)), err=options["as_json"])
     endpoints = [Endpoint(url, options["model"], key, options["text"], options["timeout_s"]) for url in urls]
     results = benching.bench(endpoints, workload, targets, concurrency, find_goodput)
     if options["as_json"]:
         said = {"workload": load, "notes": workload.notes, "results": [each.as_json() for each in results]}
-        click.echo(json.dumps(said, indent=2))
+        click.echo(json.dumps({"format": JSON_FORMAT, **said}, indent=2))
     else:
         click.echo(f"\n{benching.side_by_side(results, targets)}")
+    if options["report"]:
+        contents.of_bench(lines, results, targets).write(options["report"])
     if not all(each.summary.ttft_ms for each in results):
         sys.exit(1)

@@ -123,6 +123,17 @@ def workload_flags(prompts: bool = True, arrivals: bool = True) -> list[click.Pa
     return options
 
 
+def result_flags() -> list[click.Parameter]:
+    return [
+        click.Option(["--json", "as_json"], is_flag=True, help="Print JSON in place of a table."),
+        click.Option(["--report"], type=Path, metavar="FILE", help="Also write an HTML page with charts."),
+    ]
+
+
+def workload_lines(load: str, workload: "Workload") -> list[str]:
+    return [f"Workload: {load}.", *(f"Note: {note}." for note in workload.notes)]
+
+
 def workload_from(options: dict[str, Any], made_up_requests: int) -> "Workload":
     """It has times unless it is a single request. Those that are made up come one a second."""
     from twinpool.load.traces import TraceFormat, read_prompts, read_trace

@@ -12,6 +12,7 @@ from engine.errors import SetupError
 from twinpool.commands.flags import (
     FOR_PORTS,
     Number,
+    result_flags,
     setting_flags,
     settings_from,
     workload_flags,
@@ -45,7 +46,11 @@ _HUB_NAMES = {
 
 
 @click.command(
-    params=[*workload_flags(prompts=False), *setting_flags(_SHOWN.__contains__, without=FOR_PORTS)]
+    params=[
+        *workload_flags(prompts=False),
+        *setting_flags(_SHOWN.__contains__, without=FOR_PORTS),
+        *result_flags(),
+    ]
 )
 @click.argument("model_argument", metavar="[MODEL]", required=False)
 @click.option("--hardware", type=_HARDWARE, help="Take costs from this GPU's data sheet.")
@@ -67,7 +72,6 @@ _HUB_NAMES = {
     metavar="FILE",
     help="The winner's config file. Its Helm values go beside it.  [unset: twinpool-plan.yaml]",
 )
-@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of a table.")
 def plan(
     model_argument: str | None,
     hardware: str | None,
@@ -90,10 +94,11 @@ def plan(
     from twinpool.load.report import Targets
     from twinpool.planning import planner
     from twinpool.planning.answer import Answer
+    from twinpool.planning.deployment import Deployment
     from twinpool.planning.hardware import from_data_sheet, link_bytes_per_s
     from twinpool.planning.profile import Profile
     from twinpool.planning.question import MAX_SIMULATED, Question
-    from twinpool.planning.simulator import Deployment
+    from twinpool.reports import contents, page
     from twinpool.written import check_writable, given_settings
 
     wishes = settings.part(Wishes)
@@ -110,6 +115,7 @@ def plan(
     values = output.with_name(f"{output.stem}-values.yaml")
     for path in (output, values):
         check_writable(path)
+    page.check_report(options["report"])
     workload = workload_from(options, made_up_requests=2000)
     if not 1 < len(workload.items) <= MAX_SIMULATED:
         raise SetupError(
@@ -132,10 +138,8 @@ def plan(
                 raise SetupError(f"{profile} is of {measured.parallel} workers, and not of {shape}")
             return measured or from_data_sheet(spec, hardware or "", link, gpus, shape)
 
-        targets, pools = (
-            Targets(settings.ttft_slo_ms, settings.itl_slo_ms),
-            (wishes.prefill_workers, wishes.decode_workers),
-        )
+        targets = Targets(settings.ttft_slo_ms, settings.itl_slo_ms)
+        pools = wishes.prefill_workers, wishes.decode_workers
         question = Question(
             {}, workload, targets, settings.part(Knobs), settings.mode, *pools, settings.refuses_early
         )
@@ -151,8 +155,10 @@ def plan(
             )
         question = question_for(count)
         answer = Answer(question, count, searcher.rank(question, count, rate if gpus else None))
-    if not answer.candidates:
-        raise SetupError(f"{count} GPU(s) cannot be divided into those workers")
+        if not answer.candidates:
+            raise SetupError(f"{count} GPU(s) cannot be divided into those workers")
+        if options["report"]:
+            contents.of_plan(answer, searcher).write(options["report"])
     lead = "" if gpus else f"The fewest GPUs for {rate:g} requests a second: {count}.\n"
     click.echo(json.dumps(answer.as_json(), indent=2) if options["as_json"] else lead + answer.text())
     if answer.candidates[0].goodput_rps != 0:

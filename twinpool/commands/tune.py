@@ -1,5 +1,6 @@
 """`tune`."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,12 @@ from engine.errors import SetupError
 from twinpool.commands.flags import (
     FOR_PORTS,
     Number,
+    result_flags,
     setting_flags,
     settings_from,
     workload_flags,
     workload_from,
+    workload_lines,
 )
 
 _SHOWN = ("itl_slo_ms", "ttft_slo_ms", "gpu_memory_utilization", "max_model_len", "dtype", "load_format")
@@ -28,7 +31,11 @@ def _numbers(context: click.Context, param: click.Parameter, text: str | None) -
 
 
 @click.command(
-    params=[*workload_flags(arrivals=False), *setting_flags(_SHOWN.__contains__, (*FOR_PORTS, *_SWEPT))]
+    params=[
+        *workload_flags(arrivals=False),
+        *setting_flags(_SHOWN.__contains__, (*FOR_PORTS, *_SWEPT)),
+        *result_flags(),
+    ]
 )
 @click.argument("model_argument", metavar="[MODEL]", required=False)
 @click.option("--latency-slo-ms", type=Number(), metavar="MS", help="A target for a request's whole time.")
@@ -58,6 +65,8 @@ def tune(
     from cluster.wishes import Wishes
     from twinpool import tuning
     from twinpool.load.own_server import OWN_USE
+    from twinpool.load.report import JSON_FORMAT, table
+    from twinpool.reports import contents, page
     from twinpool.runtime import open_runtime
     from twinpool.written import check_writable, given_settings, write_yaml
 
@@ -67,12 +76,11 @@ def tune(
     if not (bounds.itl_slo_ms or bounds.ttft_slo_ms or bounds.latency_slo_ms):
         raise click.UsageError("give a latency target: --itl-slo-ms, --ttft-slo-ms or --latency-slo-ms")
     check_writable(output)
+    page.check_report(options["report"])
     workload = workload_from(
         options | {"requests": options["requests"] or tuning.SAMPLE_REQUESTS}, 0
     ).without_times()
-    click.echo(
-        "\n".join([f"Workload: {workload.describe()}.", *(f"Note: {note}." for note in workload.notes)])
-    )
+    click.echo("\n".join(lines := workload_lines(workload.describe(), workload)), err=options["as_json"])
     with open_runtime(settings.model_copy(update=OWN_USE)) as runtime:
         layout = plan_layout(settings.part(Wishes), runtime.launcher.nodes(), fill=False)
         on_gpu = layout.device == "cuda"
@@ -82,21 +90,23 @@ def tune(
         )
     if not trials:
         raise click.UsageError("every token budget is smaller than every batch size")
-    click.echo(f"\n{tuning.trials_table(trials)}\n")
-    if not (best := tuning.best_of(trials)):
-        near = tuning.nearest_miss(trials) or trials[0]
-        raise SetupError(
-            f"no setting will do. The nearest is batch size {near.batch_size} "
-            f"with budget {near.token_budget}: {near.verdict}"
-        )
-    clients = best.batch_size * sum(seat.role != "prefill" for seat in layout.seats)
-    found = (
-        f"Batch size {best.batch_size} with budget {best.token_budget} gives "
-        f"{best.tokens_per_s:,.1f} tokens a second to {clients} clients."
+    best, decoders = tuning.best_of(trials), sum(seat.role != "prefill" for seat in layout.seats)
+    remark = tuning.conclusion(trials, decoders)
+    said: dict[str, Any] = {"workload": workload.describe(), "notes": workload.notes, "conclusion": remark}
+    said |= {"best": best and best.as_json(), "trials": [each.as_json() for each in trials]}
+    click.echo(
+        json.dumps({"format": JSON_FORMAT, **said}, indent=2)
+        if options["as_json"]
+        else f"\n{table(tuning.rows(trials))}\n"
     )
-    remark = " ".join([found, *tuning.what_bounded(best, trials)])
+    if options["report"]:
+        contents.of_tune([*lines, remark], trials, bounds).write(options["report"])
+    if not best:
+        raise SetupError(remark)
     chosen = {"max-num-seqs": best.batch_size, "max-num-batched-tokens": best.token_budget}
-    if bounds.ttft_slo_ms or bounds.latency_slo_ms:  # A queue would add to both.
-        chosen |= {"max-concurrent-requests": clients, "early-refusal": False}  # That limit does its job.
+    if (
+        bounds.ttft_slo_ms or bounds.latency_slo_ms
+    ):  # A queue would add to both, so the limit does the refusing.
+        chosen |= {"max-concurrent-requests": best.batch_size * decoders, "early-refusal": False}
     write_yaml(output, "tune", remark, given_settings(settings) | chosen)
-    click.echo(f"{remark}\nWrote {output} for `twinpool serve --config`.")
+    click.echo(f"{remark}\nWrote {output} for `twinpool serve --config`.", err=options["as_json"])

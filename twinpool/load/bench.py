@@ -21,9 +21,10 @@ class Result:
     url: str
     summary: Summary
     goodput_rps: float | None = None  # If it was searched for. The summary is then of that rate.
+    runs: dict[float, Summary] = dataclasses.field(default_factory=dict)  # Of the search, by rate.
 
     def as_json(self) -> dict[str, Any]:
-        return {"url": self.url, "goodput_rps": self.goodput_rps, **dataclasses.asdict(self.summary)}
+        return {"url": self.url, "goodput_rps": self.goodput_rps, **self.summary.as_json()}
 
 
 def bench(
@@ -54,20 +55,26 @@ def _bench(
         log.warning(
             "%s met the targets at every rate tried; use more requests, or a higher --rate", endpoint.url
         )
-    return Result(endpoint.url, runs[goodput_rps or min(runs)], goodput_rps)
+    return Result(endpoint.url, runs[goodput_rps or min(runs)], goodput_rps, runs)
 
 
 def side_by_side(results: list[Result], targets: Targets) -> str:
+    return "\n".join([table(rows(results, targets)), *error_lines(results)])
+
+
+def rows(results: list[Result], targets: Targets) -> list[list[str]]:
     columns = [
         figures(each.summary, judged=targets != Targets())
         | ({} if each.goodput_rps is None else {"goodput, requests/s": f"{each.goodput_rps:.3g}"})
         for each in results
     ]
-    rows = [
+    return [
         ["", *(each.url for each in results)],
         *([label, *(each[label] for each in columns)] for label in columns[0]),
     ]
-    errors = [
+
+
+def error_lines(results: list[Result]) -> list[str]:
+    return [
         f"{each.url}: {count:,} x {kind}" for each in results for kind, count in each.summary.errors.items()
     ]
-    return "\n".join([table(rows), *errors])

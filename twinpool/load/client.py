@@ -10,6 +10,7 @@ from typing import Any
 
 import aiohttp
 from pydantic_core import from_json, to_json
+from tqdm import tqdm
 
 from engine.errors import SetupError, first_line
 from twinpool.load.report import Summary, Tally, Targets
@@ -48,23 +49,30 @@ async def run_load(
     headers = {"Content-Type": "application/json"}
     headers |= {"Authorization": f"Bearer {endpoint.api_key}"} if endpoint.api_key else {}
     timeout = aiohttp.ClientTimeout(total=endpoint.timeout_s, sock_connect=_CONNECT_TIMEOUT_S)
-    connector = aiohttp.TCPConnector(limit=0)
+    # llama.cpp drops a connection after a stream, which would fail the next request on it.
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
     async with aiohttp.ClientSession(connector=connector, headers=headers, timeout=timeout) as session:
         load = _Load(session, endpoint, await _model_of(session, endpoint), Tally(targets))
-        started_s, items = time.perf_counter(), iter(workload.items)
+        items = iter(workload.items)
+        bar = tqdm(total=len(workload.items), unit="request", leave=False, delay=1, disable=None)
+
+        async def send(item: Item, body: bytes, due_s: float) -> None:
+            await load.send(item, body, due_s)
+            bar.update()
 
         async def in_turn() -> None:
             for item in items:
-                await load.send(item, load.body(item), time.perf_counter())
+                await send(item, load.body(item), time.perf_counter())
 
-        async with asyncio.TaskGroup() as tasks:
-            for _ in range(min(concurrency or 0, len(workload.items))):
-                tasks.create_task(in_turn())
-            for item in () if concurrency else items:
-                body, due_s = load.body(item), started_s + item.arrival_s
-                await asyncio.sleep(max(0, due_s - time.perf_counter()))
-                tasks.create_task(load.send(item, body, due_s))  # Timed from when it was due, so lag shows.
-        return load.tally.summary(time.perf_counter() - started_s)
+        with bar:
+            async with asyncio.TaskGroup() as tasks:
+                for _ in range(min(concurrency or 0, len(workload.items))):
+                    tasks.create_task(in_turn())
+                for item in () if concurrency else items:
+                    body, due_s = load.body(item), load.started_s + item.arrival_s
+                    await asyncio.sleep(max(0, due_s - time.perf_counter()))
+                    tasks.create_task(send(item, body, due_s))  # Timed from when it was due, so lag shows.
+        return load.tally.summary(time.perf_counter() - load.started_s)
 
 
 async def _model_of(session: aiohttp.ClientSession, endpoint: Endpoint) -> str:
@@ -89,6 +97,7 @@ class _Load:
     def __init__(self, session: aiohttp.ClientSession, endpoint: Endpoint, model: str, tally: Tally) -> None:
         self._session, self._endpoint, self._model, self.tally = session, endpoint, model, tally
         self._run = secrets.token_hex(8)  # So that no run finds the made-up prompts of another in a cache.
+        self.started_s = time.perf_counter()
 
     def body(self, item: Item) -> bytes:
         prompt = item.prompt or self._made_up(item)
@@ -119,6 +128,8 @@ class _Load:
                 usage.get("completion_tokens") or len(times_s),
             )
             self.tally.add_request(times_s[0] - due_s, times_s[-1] - due_s, inputs, outputs, late)
+            zero_s = self.started_s
+            self.tally.spans_s.append((due_s - zero_s, times_s[0] - zero_s, times_s[-1] - zero_s))
             self.tally.cached_tokens += (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
 
     async def _stream(self, route: str, body: bytes) -> tuple[list[float], dict[str, Any]]:

@@ -2,11 +2,15 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import numpy as np
 
 ATTAINMENT = 0.9  # Goodput is the highest rate at which this share of requests meets both targets.
+JSON_FORMAT = 1  # Of what `bench`, `tune` and `plan` print.
+CURVE_PERCENTS = (*range(100), 99.5, 99.9, 100)
+_TIMELINE_POINTS = 240
 
 
 @dataclass(frozen=True)
@@ -24,13 +28,15 @@ class Percentiles:
     p50: float
     p90: float
     p99: float
+    curve: tuple[float, ...] = field(default=(), repr=False, compare=False)  # At `CURVE_PERCENTS`.
 
     @classmethod
     def in_ms(cls, seconds: Sequence[float], weights: Sequence[int] | None = None) -> "Percentiles | None":
         if not seconds:
             return None
-        found = np.percentile(seconds, (50, 90, 99), method="inverted_cdf", weights=weights)
-        return cls(*(round(1000 * each, 2) for each in found.tolist()))
+        found = np.percentile(seconds, CURVE_PERCENTS, method="inverted_cdf", weights=weights)
+        curve = tuple(round(1000 * each, 2) for each in found.tolist())
+        return cls(curve[50], curve[90], curve[99], curve)
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,17 @@ class Summary:
     attainment: float  # The share of all requests that met both targets.
     good_requests_per_s: float
     errors: dict[str, int]
+    # Of a measured run: times, each with the requests that await a first token and those that stream.
+    timeline: tuple[tuple[float, int, int], ...] = field(default=(), repr=False)
+
+    def as_json(self) -> dict[str, Any]:
+        """Without what only charts use."""
+        return asdict(
+            self,
+            dict_factory=lambda items: {
+                name: value for name, value in items if name not in ("curve", "timeline")
+            },
+        )
 
 
 @dataclass
@@ -61,6 +78,7 @@ class Tally:
     gaps_s: list[float] = field(default_factory=list)
     gap_counts: list[int] = field(default_factory=list)  # How many streams had each of those gaps.
     errors: Counter[str] = field(default_factory=Counter)
+    spans_s: list[tuple[float, float, float]] = field(default_factory=list)  # Due, first token and last.
 
     @property
     def missed(self) -> int:
@@ -94,7 +112,15 @@ class Tally:
             self.met / max(1, requests),
             self.met / duration_s,
             dict(self.errors),
+            self._timeline(duration_s) if self.spans_s else (),
         )
+
+    def _timeline(self, duration_s: float) -> tuple[tuple[float, int, int], ...]:
+        times_s = np.linspace(0, duration_s, _TIMELINE_POINTS)
+        due, begun, ended = (
+            np.searchsorted(sorted(each), times_s, "right") for each in zip(*self.spans_s, strict=True)
+        )
+        return tuple(zip(times_s.tolist(), (due - begun).tolist(), (begun - ended).tolist(), strict=True))
 
 
 def figures(summary: Summary, judged: bool) -> dict[str, str]:

@@ -6,11 +6,11 @@ from typing import Any
 
 from cluster.messages import Role
 from cluster.wishes import Wishes
-from twinpool.load.report import table
+from twinpool.load.report import JSON_FORMAT, table
+from twinpool.planning.deployment import limits_of
 from twinpool.planning.hardware import GPUS_PER_NODE
 from twinpool.planning.planner import PRECISION, Candidate
 from twinpool.planning.question import MAX_SIMULATED, Question
-from twinpool.planning.simulator import limits_of
 from twinpool.written import write_yaml
 
 FRONT_END_TOKENS_PER_S = 20_000  # What docs/performance.md shows one to carry.
@@ -39,6 +39,10 @@ class Answer:
                 )
         if question.early_refusal:
             notes.append("every layout refuses early what would be late, and a refused request is a miss")
+        if question.knobs.speculative_tokens:
+            notes.append("speculation is not simulated, since a workload of lengths has no text to guess")
+        if question.knobs.quantization != "none" and not question.profile_of(best.deployment).measured:
+            notes.append("the costs are those of 16-bit weights; `twinpool profile` measures int8")
         if best.goodput_rps == 0:
             notes.append("no layout meets the targets at any rate; the figures are of a nearly idle cluster")
         tokens_per_s = best.rate_rps * question.workload.mean_tokens[1]
@@ -53,6 +57,7 @@ class Answer:
     def as_json(self) -> dict[str, Any]:
         profile = self.question.profile_of(self.candidates[0].deployment)
         return {
+            "format": JSON_FORMAT,
             "simulated": True,
             "costs": {"measured": profile.measured, "basis": profile.basis},
             "workload": self.question.workload.describe(),
@@ -69,14 +74,17 @@ class Answer:
                     "max_num_batched_tokens": self._budget(each),
                     "goodput_rps": each.goodput_rps,
                     "rate_rps": each.rate_rps,
-                    **dataclasses.asdict(each.summary),
+                    **each.summary.as_json(),
                 }
                 for each in self.candidates
             ],
         }
 
     def text(self) -> str:
-        searched, targets = self.candidates[0].goodput_rps is not None, self.question.targets
+        return "\n".join([*self.premises(), "", table(self.rows()), "", *self.note_lines()])
+
+    def rows(self) -> list[list[str]]:
+        searched = self.candidates[0].goodput_rps is not None
         rows = [
             [
                 "layout",
@@ -95,7 +103,7 @@ class Answer:
             )
             rows.append(
                 [
-                    self._name(each),
+                    each.deployment.name,
                     str(self._budget(each)),
                     f"{rate:,.3g}" if (rate or 0) < 100 else f"{rate:,.0f}",
                     f"{each.summary.attainment:.1%}",
@@ -103,15 +111,22 @@ class Answer:
                     f"{gap.p50:,.1f} / {gap.p99:,.1f}" if gap else "-",
                 ]
             )
-        lines = [
+        return rows
+
+    def premises(self) -> list[str]:
+        targets = self.question.targets
+        return [
             f"Simulated, with costs from {self.question.profile_of(self.candidates[0].deployment).basis}.",
             f"Workload: {self.question.workload.describe()}.",
             f"Targets: {targets.ttft_slo_ms:g} ms to the first token, {targets.itl_slo_ms:g} for a gap.",
         ]
-        precision = [f"goodput is found to within {PRECISION:.0%}, so closer layouts are tied"] * searched
-        return "\n".join(
-            [*lines, "", table(rows), "", *(f"Note: {note}." for note in self.notes + precision)]
-        )
+
+    def note_lines(self) -> list[str]:
+        precision = f"goodput is found to within {PRECISION:.0%}, so closer layouts are tied"
+        return [
+            f"Note: {note}."
+            for note in self.notes + [precision] * (self.candidates[0].goodput_rps is not None)
+        ]
 
     def write(self, config: Path, values: Path, given: dict[str, Any]) -> None:
         """`given` are the user's own settings, which the winner's are added to."""
@@ -133,7 +148,7 @@ class Answer:
             "workers": wishes.count or 1
         }
         remark = (
-            f"{self._name(best)}: {best.summary.attainment:.0%} of requests meet the targets at "
+            f"{best.deployment.name}: {best.summary.attainment:.0%} of requests meet the targets at "
             f"{best.rate_rps:.4g} a second. Simulated, with costs from {profile.basis}."
         )
         write_yaml(config, "plan", remark, settings | counts)
@@ -154,15 +169,6 @@ class Answer:
             }
             chart |= {"topology": "cluster", "workerGroups": groups}
         write_yaml(values, "plan", remark, chart)
-
-    def _name(self, candidate: Candidate) -> str:
-        wishes = candidate.deployment.wishes
-        reading, writing = (
-            f" ({wishes.parallel(role)})" * (candidate.deployment.gpus != wishes.count) for role in _POOLS
-        )
-        if wishes.mode != "disaggregated":
-            return f"{wishes.count} {wishes.mode}{writing}"
-        return f"{wishes.prefill_workers} prefill{reading} + {wishes.decode_workers} decode{writing}"
 
     def _budget(self, candidate: Candidate) -> int:
         deployment = candidate.deployment

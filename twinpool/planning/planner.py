@@ -1,18 +1,21 @@
 """Ranks the ways to use some GPUs by their simulated goodput."""
 
+import logging
 import math
 import multiprocessing
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import count
 
 from twinpool.load.goodput import crossing, highest_rate
 from twinpool.load.report import ATTAINMENT, Summary
+from twinpool.planning.deployment import Deployment
 from twinpool.planning.layouts import Layouts
 from twinpool.planning.question import Question
-from twinpool.planning.simulator import Deployment
+
+log = logging.getLogger("twinpool")
 
 PRECISION = 0.04
 MAX_GPUS = 1024
@@ -60,7 +63,30 @@ class Planner:
         layouts, turns = Layouts(question), defaultdict[str, Iterator[int]](count)
         # One of each bottleneck first, so that the rest start from its share.
         ordered = sorted(layouts.of(gpus), key=lambda each: next(turns[layouts.capacity(each)[1]]))
-        return sorted(self._searches.map(judge, ordered), key=lambda candidate: candidate.merit, reverse=True)
+        candidates = []
+        for each in self._searches.map(judge, ordered):
+            candidates.append(each)
+            log.info("simulated %d of %d layouts: %s", len(candidates), len(ordered), each.deployment.name)
+        return sorted(candidates, key=lambda candidate: candidate.merit, reverse=True)
+
+    def curves(
+        self, question: Question, candidates: list[Candidate], shares: Sequence[float]
+    ) -> list[dict[float, Summary]]:
+        """Each one's runs by rate: its own, and at these shares of that."""
+
+        def start(each: Candidate, rate_rps: float) -> Future[Summary]:
+            return self._searches.submit(
+                self._run, question, each.deployment, rate_rps, each.goodput_rps is not None
+            )
+
+        log.info("simulating %d layout(s) at other rates", len(candidates))
+        started = [
+            {(rate := share * each.rate_rps): start(each, rate) for share in shares} for each in candidates
+        ]
+        return [
+            {each.rate_rps: each.summary} | {rate: run.result() for rate, run in runs.items()}
+            for each, runs in zip(candidates, started, strict=True)
+        ]
 
     def fewest_gpus(self, question_for: Callable[[int], Question], rate_rps: float) -> int | None:
         """None if no number carries the rate within the targets."""
@@ -78,6 +104,7 @@ class Planner:
 
             layouts = Layouts(question)
             list(self._searches.map(attempt, sorted(layouts.of(gpus), key=layouts.capacity, reverse=True)))
+            log.info("%d GPU(s): %s", gpus, "enough" if found else "too few")
             return bool(found)
 
         needed = rate_rps * Layouts(question_for(1)).gpu_s

@@ -14,13 +14,16 @@ from engine.models.spec import ModelSpec
 from engine.parallel import WHOLE, Parallel
 from twinpool.load.report import Summary, Targets
 from twinpool.load.workload import Workload, one_after_another
+from twinpool.planning.activity import Activity
+from twinpool.planning.deployment import Deployment
 from twinpool.planning.hardware import GPUS_PER_NODE
 from twinpool.planning.profile import Profile
-from twinpool.planning.simulator import Deployment, Simulation
+from twinpool.planning.simulator import Simulation
 
 MAX_SIMULATED = 100_000  # Requests in one run.
 # A run that is over before queues have had time to build would flatter every layout.
 SHORTEST_RUN_S, SHORTEST_RUN_TARGETS = 30.0, 20
+_SLICES = 200
 
 
 @dataclass(frozen=True)
@@ -44,14 +47,28 @@ class Question:
         shortest_s = max(SHORTEST_RUN_S, SHORTEST_RUN_TARGETS * (self.targets.ttft_slo_ms or 0) / 1000)
         return math.ceil(shortest_s * rate_rps / len(self.workload.items))
 
-    def simulate(self, deployment: Deployment, rate_rps: float, repeat: bool, give_up: bool) -> Summary:
+    def simulate(
+        self,
+        deployment: Deployment,
+        rate_rps: float,
+        repeat: bool,
+        give_up: bool,
+        activity: Activity | None = None,
+    ) -> Summary:
         """It may repeat a workload that is short, and give up a run once that has failed."""
         copies = min(self.copies_at(rate_rps), MAX_SIMULATED // len(self.workload.items)) if repeat else 1
         workload = one_after_another([self.workload] * copies) if copies > 1 else self.workload
         profile, for_prefill = self.profile_of(deployment), self.profile_of(deployment, "prefill")
         with collector.paused():
-            simulation = Simulation(profile, deployment, workload, self.targets, prefill_profile=for_prefill)
+            simulation = Simulation(
+                profile, deployment, workload, self.targets, prefill_profile=for_prefill, activity=activity
+            )
             return simulation.run((workload.rate_rps or 0) / rate_rps, give_up)
+
+    def activity(self, deployment: Deployment, rate_rps: float) -> Activity:
+        activity = Activity(max(len(self.workload.items) / rate_rps, SHORTEST_RUN_S) / _SLICES)
+        self.simulate(deployment, rate_rps, repeat=False, give_up=False, activity=activity)
+        return activity
 
     def with_shapes(
         self, spec: ModelSpec, costs: Callable[[Parallel], Profile], given: Wishes | None

@@ -15,17 +15,14 @@ from itertools import count
 from typing import Any
 
 from cluster.balancer import Balancer
-from cluster.layout import Layout, Node, Seat, plan_layout
-from cluster.limits import Derivation
+from cluster.layout import Layout, Seat, plan_layout
 from cluster.members import Member
-from cluster.messages import Command, Gather, Ready, Role, Started, Status
+from cluster.messages import Command, Gather, Ready, Started, Status
 from cluster.placement import Aims
 from cluster.records import Timeline
 from cluster.router import Deliver, Router, Send
-from cluster.wishes import Wishes
 from cluster.worker_config import Knobs
-from cluster.worker_policy import WorkerLimits, WorkerPolicy
-from engine.memory import MemoryBudget
+from cluster.worker_policy import WorkerPolicy
 from engine.scheduling.blocks import BLOCK_SIZE
 from engine.scheduling.plan import Plan
 from engine.scheduling.request import Request, Sample, Token
@@ -33,8 +30,9 @@ from engine.scheduling.sequence import Sequence
 from kvtransfer.protocol import LAYER_GROUPS, Connect, Disconnect, LinkUp, Transfer, TransferEnded
 from twinpool.load.report import ATTAINMENT, Summary, Tally, Targets
 from twinpool.load.workload import Item, Workload
+from twinpool.planning.activity import Activity
 from twinpool.planning.coasting import CoastingDecodeRole
-from twinpool.planning.hardware import GPUS_PER_NODE
+from twinpool.planning.deployment import Deployment, limits_of
 from twinpool.planning.profile import Profile
 
 _SAMPLE = Sample(0)
@@ -43,23 +41,6 @@ _QUICK, _LEARN_EVERY_STEPS = 0.7, 16
 _BLOCKS_PER_REQUEST = 10  # At least, on average. Long requests get larger blocks, which are quicker to count.
 _TICK_S, _CONNECT_S = 0.25, 1.0  # The latter for a link that is made after the start.
 _OWN_TOKENS = 1 << 31  # Ids from here stand for text that no other prompt has.
-
-
-@dataclass(frozen=True)
-class Deployment:
-    wishes: Wishes
-    knobs: Knobs
-    early_refusal: bool = False
-    prefix_aware: bool = True
-
-    @property
-    def gpus(self) -> int:
-        wishes = self.wishes
-        prefill = wishes.prefill_workers or 0
-        return (
-            prefill * wishes.parallel("prefill").ranks
-            + ((wishes.count or 1) - prefill) * wishes.parallel("decode").ranks
-        )
 
 
 @dataclass(slots=True)
@@ -86,33 +67,10 @@ class _Worker:
     transfers: dict[int, deque[tuple[Transfer, float]]] = field(default_factory=dict)  # By link.
 
 
-def limits_of(profile: Profile, knobs: Knobs, role: Role) -> tuple[WorkerLimits, int]:
-    """As a real worker derives them, with the longest request."""
-    tokens = knobs.max_batch_total_tokens or profile.kv_tokens
-    derivation = Derivation(
-        replace(knobs, max_batch_total_tokens=tokens),
-        profile.spec,
-        role,
-        profile.gpu_bytes,
-        profile.parallel.pipeline,
-    )
-    room = MemoryBudget((tokens + BLOCK_SIZE) * profile.kv_bytes_per_token, 0, 0, 0, 0, 0, utilization=1.0)
-    step = derivation.step_limits(profile.belief)
-    return derivation.worker_limits(
-        step, room, BLOCK_SIZE * profile.kv_bytes_per_token
-    ), derivation.max_model_len
-
-
-def _nodes(gpus: int) -> list[Node]:
-    return [
-        Node(str(first), str(first), 1, GPUS_PER_NODE, not first) for first in range(0, gpus, GPUS_PER_NODE)
-    ]
-
-
 class Simulation:
     """`exact` gives up both shortcuts: coasting, and blocks larger than the real ones.
 
-    `prefill_profile` is for a prefill pool of another shape.
+    `prefill_profile` is for a prefill pool of another shape. `activity` is told of every step.
     """
 
     def __init__(
@@ -123,7 +81,9 @@ class Simulation:
         targets: Targets,
         exact: bool = False,
         prefill_profile: Profile | None = None,
+        activity: Activity | None = None,
     ) -> None:
+        self._activity = activity
         self._profile, self._items, self._exact = profile, workload.items, exact
         self._router, self._tally, self._rng = Router(), Tally(targets), random.Random(0)
         self._now_s, self._order = 0.0, count()
@@ -137,7 +97,7 @@ class Simulation:
         coarse = not exact and not profile.spec.sliding_window
         doublings = int(math.log2(max(1, mean_tokens / _BLOCKS_PER_REQUEST / BLOCK_SIZE))) * coarse
         self._block_size = min(BLOCK_SIZE << doublings, 256)
-        layout = plan_layout(deployment.wishes, _nodes(deployment.gpus), fill=False)
+        layout = plan_layout(deployment.wishes, deployment.nodes, fill=False)
         self._router.placer.aims = Aims(
             (targets.ttft_slo_ms or math.inf) / 1000 - profile.request_s,
             layout.adaptive,
@@ -191,6 +151,8 @@ class Simulation:
         )
         policy.decode.on_wake = lambda sequence, tokens: self._woken(worker, sequence, tokens)
         self._router.add_worker(member)
+        if self._activity:
+            self._activity.add_worker(member.id)
 
     # Time
 
@@ -318,6 +280,9 @@ class Simulation:
         ends_s, free_s = self._now_s, worker.stages_free_s
         for stage in range(len(free_s)):
             free_s[stage] = ends_s = max(ends_s, free_s[stage]) + step_s / len(free_s)
+        if self._activity:
+            stage_s, reads_prompt = step_s / len(free_s), any(len(chunk.token_ids) > 1 for chunk in plan)
+            self._activity.add_step(worker.member.id, ends_s - stage_s, stage_s, reads_prompt)
         worker.steps += 1
         worker.decode.step += 1
         heapq.heappush(self._agenda, (ends_s, next(self._order), self._end_step, (worker, plan, step_s)))

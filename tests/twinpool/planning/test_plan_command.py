@@ -9,14 +9,15 @@ from cluster.wishes import Wishes
 from cluster.worker_config import Knobs
 from engine.errors import SetupError
 from engine.models.config import built_in_spec
+from tests.support.browser import read_report
 from tests.support.chart import render
 from twinpool import cli
 from twinpool.load.report import Targets
 from twinpool.load.workload import of_lengths
 from twinpool.planning import planner
+from twinpool.planning.deployment import Deployment
 from twinpool.planning.hardware import from_data_sheet
 from twinpool.planning.question import Question
-from twinpool.planning.simulator import Deployment
 from twinpool.settings_sources import load_settings
 
 LOAD = "--input-tokens 4000-12000 --output-tokens 90 --requests 150 --ttft-slo-ms 1000 --itl-slo-ms 10"
@@ -141,3 +142,18 @@ def test_a_mistake_is_named(plan, tmp_path, line, cause):
     (tmp_path / "mine.yaml").write_text("port: 1")
     with pytest.raises((SetupError, click.UsageError), match=cause):
         plan(line)
+
+
+def test_the_report_has_every_chart_and_replaces_no_other_file(plan, tmp_path):
+    trace = tmp_path / "trace.csv"
+    trace.write_text("time,input_tokens,output_tokens\n" + "".join(f"{at},900,20\n" for at in range(40)))
+    line = f"--hardware h100 --gpus 2 --rate 5 --trace {trace} --json --report"
+    answer = plan(f"{line} r.html")
+    assert answer["format"] == 1 and set(answer["candidates"][0]["gap_ms"]) == {"p50", "p90", "p99"}
+    text, charts = read_report(tmp_path / "r.html")
+    assert "Simulated" in text and "1 prefill + 1 decode" in text
+    assert charts["First token against gaps"] == len(answer["candidates"])
+    assert charts["Attainment against rate"] == 3 * 6 and charts["Gaps"] == 3
+    assert charts["The winner's workers"] >= 40
+    with pytest.raises(SetupError, match="was not written by this command"):
+        plan(f"{line} {trace}")

@@ -12,9 +12,10 @@ from engine.errors import SetupError
 from engine.models.config import built_in_spec
 from twinpool.load.report import Targets
 from twinpool.load.workload import Item, Workload, of_lengths
+from twinpool.planning.deployment import Deployment
 from twinpool.planning.hardware import from_data_sheet
 from twinpool.planning.profile import Profile, StepPrices
-from twinpool.planning.simulator import Deployment, Simulation
+from twinpool.planning.simulator import Simulation
 
 H100 = from_data_sheet(built_in_spec("llama-3.1-8b"), "h100", None, 8)
 ONE, POOLS = Wishes("colocated", workers=1), Wishes("disaggregated", workers=2)

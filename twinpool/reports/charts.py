@@ -1,0 +1,68 @@
+"""Charts as data, for the page's template to draw."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+_LOG_FROM = 30  # The ratio of largest to smallest beyond which a time axis is logarithmic.
+
+
+@dataclass(frozen=True)
+class Axis:
+    label: str
+    ticks: list[float]
+    is_log: bool
+    target: float | None
+
+    @classmethod
+    def over(
+        cls, label: str, values: Sequence[float], target: float | None = None, may_be_log: bool = False
+    ) -> "Axis":
+        """It shows the target unless that would squeeze the values into a corner."""
+        high = max(values, default=0) or 1
+        target = target if target and target <= 10 * high else None
+        low, high = min([*values, target or high]), max(high, target or 0)
+        if may_be_log and high > _LOG_FROM * low:
+            powers = range(math.floor(math.log10(max(low, high / 1e4))), math.ceil(math.log10(high)) + 1)
+            return cls(label, [10.0**each for each in powers], True, target)
+        unit = 10.0 ** math.floor(math.log10(high / 5))
+        step = next(each * unit for each in (1, 2, 5, 10) if high <= 6 * each * unit)
+        return cls(label, [step * each for each in range(math.ceil(high / step) + 1)], False, target)
+
+    def share(self, value: float) -> float:
+        """How far along the axis, from 0 to 1."""
+        first, last = self.ticks[0], self.ticks[-1]
+        return math.log(max(value, first) / first, last / first) if self.is_log else value / last
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    points: list[tuple[float, float]]
+    line: bool = True
+    dots: bool = False
+    labels: Sequence[str] = ()  # Of the dots.
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    x: Axis
+    y: Axis
+    series: list[Series]
+
+    @classmethod
+    def of(
+        cls,
+        title: str,
+        series: list[Series],
+        labels: tuple[str, str],
+        targets: tuple[float | None, float | None] = (None, None),
+    ) -> "Chart":
+        x, y = (
+            Axis.over(
+                label, [at[side] for each in series for at in each.points], target, label.endswith("ms")
+            )
+            for side, (label, target) in enumerate(zip(labels, targets, strict=True))
+        )
+        return cls(title, x, y, series)

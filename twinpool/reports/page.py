@@ -1,0 +1,29 @@
+"""One file, with no script and nothing to fetch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+
+from twinpool.planning.activity import Activity
+from twinpool.reports.charts import Chart
+from twinpool.written import check_writable
+
+
+@dataclass(frozen=True)
+class Page:
+    command: str
+    lines: list[str]
+    table: list[list[str]]
+    charts: list[Chart]
+    activity: Activity | None = None
+
+    def write(self, path: Path) -> None:
+        loader = jinja2.PackageLoader(__package__, ".")
+        templates = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
+        path.write_text(templates.get_template("page.html").render(page=self), "utf-8", "replace")
+
+
+def check_report(path: Path | None) -> None:
+    if path:
+        check_writable(path, ours="<!doctype html><!-- twinpool report -->")
