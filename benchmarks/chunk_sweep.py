@@ -1,39 +1,23 @@
 """Runs the stall workload at several chunk sizes, and draws docs/chunk-size.svg. Needs matplotlib."""
 
 import statistics
-import subprocess
-import sys
 from pathlib import Path
 
-import serving
 from matplotlib import pyplot
+
+from benchmarks.servers import running, twinpool_command
+from benchmarks.workloads import stall
+from twinpool.settings import DEFAULT_MODEL
 
 CHUNKS, ROUNDS = (16, 32, 64, 128, 256, 512, 1024, 2048), 3
 # A target that never binds, and equal chunks, so that the size given is the size used.
-FIXED = ("--itl-slo-ms", "1e7", "--dynamic-chunking-smooth-factor", "0", "--max-model-len", "2304")
+FIXED = "--itl-slo-ms 1e7 --dynamic-chunking-smooth-factor 0 --max-model-len 2304"
 
 
 def measure(chunk: int) -> list[float]:
-    command = [
-        sys.executable,
-        "-m",
-        "twinpool",
-        "serve",
-        "--port",
-        "0",
-        "--chunked-prefill-size",
-        str(chunk),
-        *FIXED,
-    ]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            url = next(
-                line.split()[1].split("/v1")[0] for line in server.stderr or () if line.startswith("curl ")
-            )
-            runs = [serving.stall(url).values() for _ in range(ROUNDS)]
-        finally:
-            server.terminate()
-    medians = [statistics.median(column) for column in zip(*runs, strict=True)]
+    with running(twinpool_command(DEFAULT_MODEL, f"--chunked-prefill-size {chunk} {FIXED}")) as server:
+        runs = [stall(server.url).values() for _ in range(ROUNDS)]
+    medians = [statistics.median(column) / 1000 for column in zip(*runs, strict=True)]
     print(f"{chunk:>5} tokens: longest gap {medians[0]:.2f} s, first token {medians[1]:.2f} s", flush=True)
     return medians
 

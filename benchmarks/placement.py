@@ -13,8 +13,9 @@ from engine import collector
 from engine.models.config import built_in_spec
 from twinpool.load.report import Targets
 from twinpool.load.workload import Item, Workload
+from twinpool.planning.deployment import Deployment
 from twinpool.planning.hardware import from_data_sheet
-from twinpool.planning.simulator import Deployment, Simulation
+from twinpool.planning.simulator import Simulation
 
 WORKERS, REQUESTS = 256, 4000
 

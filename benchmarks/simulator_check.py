@@ -21,8 +21,9 @@ from twinpool.load.own_server import OWN_USE, own_server
 from twinpool.load.report import Summary, Targets
 from twinpool.load.traces import TraceFormat, read_trace
 from twinpool.load.workload import Workload
+from twinpool.planning.deployment import Deployment
 from twinpool.planning.measure import StepTimer, with_link_speed
-from twinpool.planning.simulator import Deployment, Simulation
+from twinpool.planning.simulator import Simulation
 from twinpool.runtime import Runtime, open_runtime
 from twinpool.settings import Settings
 

@@ -1,0 +1,60 @@
+"""What narrower weights and arithmetic cost in perplexity, on the prose of this project's manual.
+
+python -m benchmarks.perplexity MODEL
+"""
+
+import math
+import sys
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer
+
+from engine.batch import Batch
+from engine.kv_cache import KVCache
+from engine.loading import choose_kernels
+from engine.models.checkpoint import Checkpoint
+from engine.models.config import read_spec
+from engine.models.decoder import Decoder
+from engine.models.files import fetch_description, fetch_weights
+from engine.quantization import Quantization
+from engine.scheduling.blocks import blocks_for
+from engine.scheduling.plan import Chunk
+
+CPU, WINDOW, WINDOWS = torch.device("cpu"), 512, 16
+
+
+def perplexity(name: str, windows: torch.Tensor, dtype: torch.dtype, quantization: Quantization) -> float:
+    spec, blocks = read_spec(fetch_description(name)), blocks_for(WINDOW)
+    kernels, cache = (
+        choose_kernels(spec, CPU, dtype, torch.get_num_threads(), print),
+        KVCache(spec, blocks, dtype, CPU),
+    )
+    model, losses = Decoder(spec, Checkpoint(fetch_weights(name)), kernels, quantization=quantization), []
+    for tokens in windows:
+        batch = Batch.of([Chunk(0, tokens[:-1].tolist(), 0, [*range(blocks)], None)], CPU)
+        losses.append(torch.nn.functional.cross_entropy(model.head(model.hidden(batch, cache)), tokens[1:]))
+    return math.exp(torch.stack(losses).mean())
+
+
+def main(name: str) -> None:
+    pages = sorted(Path(__file__).parents[1].glob("docs/*.md"))
+    prose = " ".join(
+        line for page in pages for line in page.read_text("utf-8").splitlines() if line[:1].isalpha()
+    )
+    tokens = Tokenizer.from_file(str(fetch_description(name) / "tokenizer.json")).encode(prose).ids
+    windows = torch.tensor(tokens[: WINDOW * WINDOWS]).view(WINDOWS, WINDOW)
+    exact = perplexity(name, windows, torch.float32, "none")
+    print(f"float32: {exact:.3f}")
+    ways: list[tuple[torch.dtype, Quantization]] = [
+        (torch.bfloat16, "none"),
+        (torch.float32, "int8"),
+        (torch.bfloat16, "int8"),
+    ]
+    for dtype, quantization in ways:
+        found = perplexity(name, windows, dtype, quantization)
+        print(f"{dtype}, quantization {quantization}: {found:.3f} ({found / exact - 1:+.2%})")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

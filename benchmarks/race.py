@@ -1,0 +1,137 @@
+"""Starts Twinpool and its peers, runs the same workloads on each, and prints ratios beside the ceilings.
+
+    python -m benchmarks.race MODEL [--twinpool FLAGS]... [--peer NAME COMMAND]... [--goodput TRACE]
+
+A peer's command has {port} where its port goes. All servers stay up, and each workload runs on every one
+before the next round, so a ratio compares figures taken seconds apart. A ratio is to the peer with the best
+median, or without peers to the first Twinpool. Above 1 is better.
+
+With --goodput, the servers run one at a time, and a peer is tried with each of --budgets as its {budget}.
+"""
+
+import argparse
+import asyncio
+import statistics
+import time
+from collections import defaultdict
+from contextlib import ExitStack
+from pathlib import Path
+
+from benchmarks import ceilings
+from benchmarks.servers import running, twinpool_command
+from benchmarks.workloads import WORKLOADS, fresh_prompt, token_times
+from engine.models.config import read_spec
+from engine.models.files import fetch_description
+from twinpool.load.client import Endpoint, run_load
+from twinpool.load.goodput import highest_rate
+from twinpool.load.report import ATTAINMENT, Targets, table
+from twinpool.load.traces import TraceFormat, read_trace
+from twinpool.load.workload import Workload
+
+SETTLE_S = 0.5  # Some servers keep their cores spinning for a while after their last request.
+PRECISION = 0.1
+
+
+def spread(values: list[float], digits: int) -> str:
+    return "{0:,.{3}f} ({1:,.{3}f} to {2:,.{3}f})".format(
+        statistics.median(values), min(values), max(values), digits
+    )
+
+
+def race(model: str, ours: dict[str, str], peers: dict[str, str], workloads: list[str], rounds: int) -> None:
+    figures = defaultdict[str, dict[str, list[float]]](lambda: defaultdict(list))
+    spec, bytes_per_s, flop_per_s = read_spec(fetch_description(model)), [], []
+    with ExitStack() as stack:
+        urls = {name: stack.enter_context(running(command)).url for name, command in (ours | peers).items()}
+        for url in urls.values():
+            token_times(url, fresh_prompt(128), 8)
+        for workload in workloads:
+            for turn in range(rounds):
+                for name in [*urls][:: -1 if turn % 2 else 1]:
+                    time.sleep(SETTLE_S)
+                    for figure, value in WORKLOADS[workload](urls[name]).items():
+                        figures[figure][name].append(value)
+            bytes_per_s.append(ceilings.memory_bytes_per_s())
+            flop_per_s.append(ceilings.flop_per_s())
+    limits = {
+        "solo, tokens/s": max(bytes_per_s) / ceilings.weight_bytes(spec),
+        "prefill, tokens/s": 1024 * max(flop_per_s) / ceilings.prefill_flop(spec, 1024),
+    }
+    for figure, runs in figures.items():
+        power = -1 if figure.endswith("ms") else 1
+        rival = max(peers or [*ours][:1], key=lambda name: statistics.median(runs[name]) ** power)
+        rows = [[figure, "median (range)", f"against {rival}", "of the ceiling" * (figure in limits)]]
+        for name, values in runs.items():
+            ratios = [(own / other) ** power for own, other in zip(values, runs[rival], strict=True)]
+            share = f"{statistics.median(values) / limits[figure]:.0%}" if figure in limits else ""
+            rows.append([name, spread(values, 1), spread(ratios, 2) * (name != rival), share])
+        print(table(rows), end="\n\n")
+    print(f"Ceilings: {max(bytes_per_s) / 1e9:.1f} GB/s, and {max(flop_per_s) / 1e9:.0f} GFLOP/s in float32.")
+
+
+def goodput(
+    name: str, command: str, workload: Workload, targets: Targets, guess: float, to_beat: float
+) -> float:
+    """Rates up to `to_beat` are not run, and the result is that if none above it passes."""
+    with running(command) as server:
+        token_times(server.url, fresh_prompt(128), 8)
+
+        def meets(rate_rps: float) -> bool:
+            if rate_rps <= to_beat:
+                return True
+            run = asyncio.run(
+                run_load(Endpoint(server.url, as_text=True), workload.at_rate(rate_rps), targets)
+            )
+            print(f"{name}: {run.attainment:.0%} at {rate_rps:.2f} a second", run.errors or "", flush=True)
+            return run.attainment >= ATTAINMENT
+
+        return highest_rate(meets, to_beat or guess, PRECISION, stride=1 if to_beat else 2, reach=8)
+
+
+def race_for_goodput(ours: dict[str, str], peers: dict[str, str], arguments: argparse.Namespace) -> None:
+    trace = read_trace(arguments.goodput, TraceFormat(None, None), arguments.requests).with_ties_spread(0)
+    workload = trace.slice(0, arguments.requests).scale_lengths(arguments.scale_lengths)
+    targets, rates = Targets(arguments.ttft_slo_ms, arguments.itl_slo_ms), dict[str, float]()
+    flags = f" --ttft-slo-ms {targets.ttft_slo_ms} --itl-slo-ms {targets.itl_slo_ms}"
+    print(workload.describe())
+    for name, command in ours.items():
+        rates[name] = goodput(name, command + flags, workload, targets, arguments.rate, 0)
+    for name, command in peers.items():
+        rates[name] = 0
+        for budget in arguments.budgets.split(","):
+            entrant = f"{name}, budget {budget}", command.replace("{budget}", budget)
+            rates[name] = goodput(*entrant, workload, targets, arguments.rate / 2, rates[name])
+    best = max(rates[name] for name in peers or ours)
+    rows = [[name, f"{rate:.2f}", f"{rate / best:.2f}" if best else "-"] for name, rate in rates.items()]
+    print(table([["", f"goodput to within {PRECISION:.0%}, requests/s", "against the best peer"], *rows]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument(
+        "--twinpool", action="append", metavar="FLAGS", help="as in --twinpool='--dtype bfloat16'"
+    )
+    parser.add_argument("--peer", action="append", nargs=2, default=[], metavar=("NAME", "COMMAND"))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=["solo", "prefill", "batch", "stall"])
+    parser.add_argument("--goodput", type=Path, metavar="TRACE")
+    parser.add_argument("--requests", type=int, default=60)
+    parser.add_argument("--scale-lengths", type=float, default=0.15)
+    parser.add_argument("--rate", type=float, default=3, help="a first guess at Twinpool's goodput")
+    parser.add_argument("--ttft-slo-ms", type=float, default=2000)
+    parser.add_argument("--itl-slo-ms", type=float, default=100)
+    parser.add_argument("--budgets", default="32,64,128")
+    arguments = parser.parse_args()
+    ours = {
+        f"Twinpool {flags}".strip(): twinpool_command(arguments.model, flags)
+        for flags in arguments.twinpool or [""]
+    }
+    if arguments.goodput:
+        race_for_goodput(ours, dict(arguments.peer), arguments)
+    else:
+        race(arguments.model, ours, dict(arguments.peer), arguments.only, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
