@@ -2,9 +2,9 @@
 
     python -m benchmarks.race MODEL [--twinpool FLAGS]... [--peer NAME COMMAND]... [--goodput TRACE]
 
-A peer's command has {port} where its port goes. All servers stay up, and each workload runs on every one
-before the next round, so a ratio compares figures taken seconds apart. A ratio is to the peer with the best
-median, or without peers to the first Twinpool. Above 1 is better.
+A peer's command has {port} where its port goes, or is the URL of one that runs already. All servers stay up,
+and each workload runs on every one before the next round, so a ratio compares figures taken seconds apart. A
+ratio is to the peer with the best median, or without peers to the first Twinpool. Above 1 is better.
 
 With --goodput, the servers run one at a time, and a peer is tried with each of --budgets as its {budget}.
 """
@@ -42,7 +42,10 @@ def race(model: str, ours: dict[str, str], peers: dict[str, str], workloads: lis
     figures = defaultdict[str, dict[str, list[float]]](lambda: defaultdict(list))
     spec, bytes_per_s, flop_per_s = read_spec(fetch_description(model)), [], []
     with ExitStack() as stack:
-        urls = {name: stack.enter_context(running(command)).url for name, command in (ours | peers).items()}
+        urls = {
+            name: command if command.startswith("http://") else stack.enter_context(running(command)).url
+            for name, command in (ours | peers).items()
+        }
         for url in urls.values():
             token_times(url, fresh_prompt(128), 8)
         for workload in workloads:

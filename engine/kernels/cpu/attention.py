@@ -223,16 +223,14 @@ def attend(
 ) -> None:
     rope, slots, tables, tasks, all_keys, all_values = step
     keys, values, kv_heads = all_keys[layer], all_values[layer], all_keys.shape[2]
-    while team.has_task(seat, -(-len(qkv) // _STORED_AT_ONCE)):
-        task = team.start(seat)
+    while team.take(seat, -(-len(qkv) // _STORED_AT_ONCE), team.size(seat)):
+        task = team.taken(seat)
         for row in range(task * _STORED_AT_ONCE, min((task + 1) * _STORED_AT_ONCE, len(qkv))):
             _rotate_and_store(qkv, row, rope[row], slots[row], keys, values, head_norms, eps)
-        team.finish(seat)
-    while team.has_task(seat, len(tasks) * kv_heads):
-        task = team.start(seat)
+    while team.take(seat, len(tasks) * kv_heads, 1):
+        task = team.taken(seat)
         own = tasks[task // kv_heads]
         _run_task(qkv, keys, values, tables[own[0]], own, task % kv_heads, window, out, scratch)
-        team.finish(seat)
 
 
 @kernel
@@ -252,11 +250,11 @@ def attention(
     keys: Array,  # [layers, blocks, kv_heads, dim, BLOCK_SIZE]
     values: Array,  # [layers, blocks, kv_heads, BLOCK_SIZE, dim]
 ) -> None:
-    shared = team.new_team()
-    for _ in prange(threads):
+    shared = team.new_team(threads)
+    for rank in prange(threads):
         scratch = new_scratch(len(qkv), out.shape[1] // keys.shape[3], keys)
         step = (rope, slots, tables, tasks, keys, values)
-        attend(team.join(shared), qkv, layer, head_norms, eps, window, out, scratch, step)
+        attend(team.join(shared, rank), qkv, layer, head_norms, eps, window, out, scratch, step)
 
 
 def split_into_tasks(chunks: list[tuple[int, int]]) -> Array:

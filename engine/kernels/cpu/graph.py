@@ -119,10 +119,10 @@ def _replay(
     keys: Array,
     values: Array,
 ) -> None:
-    shared = team.new_team()
-    for _ in prange(threads):
+    shared = team.new_team(threads)
+    for rank in prange(threads):
         scratch, step = (
             attention.new_scratch(len(hidden), heads, keys),
             (rope, slots, tables, tasks, keys, values),
         )
-        _run_calls(team.join(shared), calls, hidden, buffers, weight_like, staged_like, scratch, step)
+        _run_calls(team.join(shared, rank), calls, hidden, buffers, weight_like, staged_like, scratch, step)

@@ -20,6 +20,7 @@ from engine.kernels.cpu.tiles import PANEL_WIDTH, TILE_ROWS, for_any_rows
 STORE, ADD, GATE = range(3)
 
 _PREFETCH_BYTES = 1024 if PANEL_WIDTH == 16 else 3072
+_FETCHED_EARLY_BYTES = 192 * 1024
 _PANELS_PER_TASK = 64 // PANEL_WIDTH
 _UNROLL = 4
 _ROW_BLOCK_BYTES = 192 * 1024  # Input rows that stay in a core's L2 cache while panels pass.
@@ -128,6 +129,16 @@ def _stage(x: Array, row: int, norm: Array, eps: float, staged: Array) -> None:
 
 
 @routine
+def _fetch_while_waiting(seat: team.Seat, weight: Array, panel: int) -> None:
+    start = panel * weight.strides[0]
+    for fetched in range(start, start + _FETCHED_EARLY_BYTES, _PREFETCH_BYTES):
+        for byte in range(fetched, fetched + _PREFETCH_BYTES, 64):
+            simd.prefetch(weight, byte)
+        if team.may_start(seat):
+            return
+
+
+@routine
 def multiply(
     seat: team.Seat,
     x: Array,  # [rows, inputs]
@@ -141,29 +152,22 @@ def multiply(
 ) -> None:
     rows, groups = len(x), len(weight) // _PANELS_PER_TASK
     stagings = -(-rows // TILE_ROWS) if simd.address(staged) != simd.address(x) else 0
-    while team.has_task(seat, stagings):
-        task = team.start(seat)
+    while team.take(seat, stagings, team.size(seat)):
+        task = team.taken(seat)
         for row in range(task * TILE_ROWS, min((task + 1) * TILE_ROWS, rows)):
             _stage(x, row, norm, eps, staged)
-        team.finish(seat)
     block = TILE_ROWS * max(8, _ROW_BLOCK_BYTES // (4 * TILE_ROWS * staged.shape[1]))
-    task_bytes = _PANELS_PER_TASK * weight.strides[0]
-    while team.has_task(seat, groups * -(-rows // block)):
-        task = team.next_task(seat)
+    tasks = groups * -(-rows // block)
+    _fetch_while_waiting(seat, weight, team.first_task(seat, tasks) % groups * _PANELS_PER_TASK)
+    while team.take(seat, tasks, team.size(seat)):
+        task = team.taken(seat)
         first_row, first_panel = task // groups * block, task % groups * _PANELS_PER_TASK
-        for fetched in range(0, task_bytes, _PREFETCH_BYTES):  # Memory is not idle while the thread waits.
-            for byte in range(fetched, fetched + _PREFETCH_BYTES, 64):
-                simd.prefetch(weight, task % groups * task_bytes + byte)
-            if team.may_start(seat):
-                break
-        team.start(seat)
         if rows == 1 and PANEL_WIDTH == 16:
             _single_row(staged, weight, affine, out, first_panel, ending)
         else:
             for panel in range(first_panel, first_panel + _PANELS_PER_TASK):
                 for row in range(first_row, min(first_row + block, rows), TILE_ROWS):
                     _any_tile(rows - row, staged, weight, affine, out, row, panel, ending)
-        team.finish(seat)
 
 
 @kernel
@@ -178,9 +182,9 @@ def _matmul(
     ending: int,
     threads: int,
 ) -> None:
-    shared = team.new_team()
-    for _ in prange(threads):
-        multiply(team.join(shared), x, staged, weight, affine, norm, eps, out, ending)
+    shared = team.new_team(threads)
+    for rank in prange(threads):
+        multiply(team.join(shared, rank), x, staged, weight, affine, norm, eps, out, ending)
 
 
 def staging(room: Array, panels: Array) -> Array:

@@ -292,15 +292,21 @@ def prefetch(e: _Emitter, data: Any, byte_offset: Any) -> None:
     e.ir.call(function, [pointer, _I32(0), _I32(3), _I32(1)])
 
 
-@_instruction(lambda counters, index: types.int64)
-def increment(e: _Emitter, counters: Any, index: Any) -> Any:
-    """Atomically adds 1 to an int64, and returns what it held."""
-    return e.ir.atomic_rmw("add", e.ir.gep(counters, [index]), _I64(1), "release")
+@_instruction(_nothing)
+def add_to_counter(e: _Emitter, counters: Any, index: Any, amount: Any) -> None:
+    """Counters are int64, and are changed atomically."""
+    e.ir.atomic_rmw("add", e.ir.gep(counters, [index]), amount, "release")
+
+
+@_instruction(lambda counters, index, seen, value: types.boolean)
+def replace_counter(e: _Emitter, counters: Any, index: Any, seen: Any, value: Any) -> Any:
+    """Only if it still holds `seen`."""
+    return e.ir.extract_value(e.ir.cmpxchg(e.ir.gep(counters, [index]), seen, value, "monotonic"), 1)
 
 
 @_instruction(lambda counters, index: types.int64)
 def read_counter(e: _Emitter, counters: Any, index: Any) -> Any:
-    """Whoever reads an increment also sees what was written before it."""
+    """Whoever reads a sum also sees what was written before it."""
     return e.ir.load_atomic(e.ir.gep(counters, [index]), "acquire", 8, typ=_I64)
 
 

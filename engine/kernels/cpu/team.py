@@ -1,13 +1,12 @@
 """How threads share a run of phases, each of which needs the results of the one before.
 
-Tasks are numbered through all phases, and a thread takes the next number when it comes free. So a core that
-is held up delays the rest by one task, and a thread knows its task early enough to fetch for it while it
-waits. Each thread goes through each phase as:
+A phase's tasks are cut into shares. A thread works through its own, so that it reads memory in order and
+knows what to fetch while it waits, and then helps with the others. A thread that waits holds no task, so
+when another program has its core, the rest go on without it. Each thread goes through each phase as:
 
-    while has_task(seat, tasks):
-        task = start(seat)
+    while take(seat, tasks, shares):
+        task = taken(seat)
         ...
-        finish(seat)
 """
 
 import numpy as np
@@ -18,38 +17,42 @@ from engine.kernels.cpu.simd import Array
 
 Seat = tuple[Array, Array]  # The team's counters, and this thread's.
 
-_TAKEN, _FINISHED = 0, 16  # Far enough apart for a cache line each.
-_TICKET, _PHASE_START = 0, 1
+# Tasks are numbered through all phases, so no counter is ever reset. The team's are two cache lines apart: the
+# tasks finished, and then for each share the number after the last one taken.
+_APART, _FINISHED = 16, 0
+_RANK, _PHASE_START, _TAKEN, _DONE, _SHARES_LEFT_BEHIND = range(5)
 _SPINS = 2000  # After these, a waiting thread offers its core to whoever else wants one.
 
 
 @allocator
-def new_team() -> Array:
-    counters = np.empty(2 * _FINISHED, np.int64)
-    counters[_TAKEN] = counters[_FINISHED] = 0
-    return counters
+def new_team(threads: int) -> Array:
+    return _zeros(_APART * (1 + threads))
 
 
 @allocator
-def join(team: Array) -> Seat:
-    own = np.empty(2 * _FINISHED, np.int64)
-    own[_TICKET], own[_PHASE_START] = simd.increment(team, _TAKEN), 0
+def join(team: Array, rank: int) -> Seat:
+    own = _zeros(_APART)
+    own[_RANK] = rank
     return team, own
 
 
-@routine
-def has_task(seat: Seat, tasks: int) -> bool:
-    """Whether this thread's task is among the phase's `tasks`. If not, the thread leaves the phase."""
-    own = seat[1]
-    if own[_TICKET] < own[_PHASE_START] + tasks:
-        return True
-    own[_PHASE_START] += tasks
-    return False
+@allocator
+def _zeros(count: int) -> Array:
+    counters = np.empty(count, np.int64)
+    for index in range(count):
+        counters[index] = 0
+    return counters
 
 
 @routine
-def next_task(seat: Seat) -> int:
-    return int(seat[1][_TICKET] - seat[1][_PHASE_START])
+def size(seat: Seat) -> int:
+    return len(seat[0]) // _APART - 1
+
+
+@routine
+def first_task(seat: Seat, tasks: int) -> int:
+    """Of this thread's share, when each has one."""
+    return int(seat[1][_RANK] * tasks // size(seat))
 
 
 @routine
@@ -58,16 +61,29 @@ def may_start(seat: Seat) -> bool:
 
 
 @routine
-def start(seat: Seat) -> int:
-    spins = 0
-    while not may_start(seat):
+def take(seat: Seat, tasks: int, shares: int) -> bool:
+    """False when no task is left, and the thread leaves the phase. With one share, tasks start in their order."""
+    team, own = seat
+    start, spins = own[_PHASE_START], 0
+    while tasks and not own[_DONE] and not may_start(seat):
         spins += 1
         if spins > _SPINS:
             simd.yield_core()
-    return next_task(seat)
+    while tasks and own[_SHARES_LEFT_BEHIND] < shares:
+        share = (own[_RANK] + own[_SHARES_LEFT_BEHIND]) % shares
+        seen = simd.read_counter(team, _APART * (1 + share))
+        task = max(seen - start, share * tasks // shares)
+        if task >= (share + 1) * tasks // shares:
+            own[_SHARES_LEFT_BEHIND] += 1
+        elif simd.replace_counter(team, _APART * (1 + share), seen, start + task + 1):
+            own[_TAKEN], own[_DONE] = task, own[_DONE] + 1
+            return True
+    if own[_DONE]:
+        simd.add_to_counter(team, _FINISHED, own[_DONE])
+    own[_PHASE_START], own[_DONE], own[_SHARES_LEFT_BEHIND] = start + tasks, 0, 0
+    return False
 
 
 @routine
-def finish(seat: Seat) -> None:
-    simd.increment(seat[0], _FINISHED)
-    seat[1][_TICKET] = simd.increment(seat[0], _TAKEN)
+def taken(seat: Seat) -> int:
+    return int(seat[1][_TAKEN])
