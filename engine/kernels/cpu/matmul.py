@@ -19,7 +19,7 @@ from engine.kernels.cpu.tiles import PANEL_WIDTH, TILE_ROWS, for_any_rows
 # What to do with a finished sum.
 STORE, ADD, GATE = range(3)
 
-_PREFETCH_BYTES = 1024 if PANEL_WIDTH == 16 else 3072
+_PREFETCH_BYTES = 8192
 _FETCHED_EARLY_BYTES = 192 * 1024
 _PANELS_PER_TASK = 64 // PANEL_WIDTH
 _UNROLL = 4
@@ -76,21 +76,25 @@ def _finish(sums: Vector, affine: Array, out: Array, row: int, panel: int, endin
 
 @routine
 def _tile(
-    sums: Tile, x: Array, weight: Array, affine: Array, out: Array, row: int, panel: int, ending: int
-) -> None:
+    sums: Tile, x: Array, weight: Array, affine: Array, out: Array, row: int, panel: int, ending: int,
+    ahead: int, tiles: int,
+) -> None:  # fmt: skip
+    """Meanwhile it fetches a panel's bytes divided by `tiles`, from byte `ahead` of the weight."""
     depth = x.shape[1]
     source, at, value_bytes = row * depth, panel * depth * PANEL_WIDTH, simd.lane_bytes(weight)
     for byte in range(0, 8 * PANEL_WIDTH if affine.size else 0, 64):
         simd.prefetch(affine, 8 * PANEL_WIDTH * panel + byte)
+    input_bytes = PANEL_WIDTH * value_bytes
+    stride = -(-_UNROLL * input_bytes // tiles)
     # Unrolled, because where two threads share a core, the loop's own instructions are not free.
     for _ in range(depth // _UNROLL):
-        for byte in range(0, _UNROLL * PANEL_WIDTH * value_bytes, 64):
-            simd.prefetch(weight, at * value_bytes + byte + _PREFETCH_BYTES)
         for k in range(_UNROLL):
+            for byte in range(-k * input_bytes % 64, input_bytes, 64):  # In a burst they would stall.
+                simd.prefetch(weight, ahead + k * input_bytes + byte)
             sums = simd.accumulate(
                 sums, x, source + k, depth, simd.load(weight, at + k * PANEL_WIDTH, sums[0])
             )
-        source, at = source + _UNROLL, at + _UNROLL * PANEL_WIDTH
+        source, at, ahead = source + _UNROLL, at + _UNROLL * PANEL_WIDTH, ahead + stride
     for k in range(depth % _UNROLL):
         sums = simd.accumulate(sums, x, source + k, depth, simd.load(weight, at + k * PANEL_WIDTH, sums[0]))
     for index, vector in enumerate(sums):
@@ -98,6 +102,18 @@ def _tile(
 
 
 _any_tile = for_any_rows(_tile, PANEL_WIDTH)
+
+
+@routine
+def _panel(
+    x: Array, weight: Array, affine: Array, out: Array, start: int, stop: int, panel: int, ending: int
+) -> None:
+    """Several tiles each fetch a part of the next panel, so that memory works while they multiply."""
+    tiles, size = -(-(stop - start) // TILE_ROWS), weight.strides[0]
+    for tile in range(tiles):
+        row, end = start + tile * (stop - start) // tiles, start + (tile + 1) * (stop - start) // tiles
+        ahead = panel * size + (_PREFETCH_BYTES if tiles == 1 else size + tile * size // tiles)
+        _any_tile(end - row, x, weight, affine, out, row, panel, ending, ahead, tiles)
 
 
 @routine
@@ -131,8 +147,8 @@ def _stage(x: Array, row: int, norm: Array, eps: float, staged: Array) -> None:
 @routine
 def _fetch_while_waiting(seat: team.Seat, weight: Array, panel: int) -> None:
     start = panel * weight.strides[0]
-    for fetched in range(start, start + _FETCHED_EARLY_BYTES, _PREFETCH_BYTES):
-        for byte in range(fetched, fetched + _PREFETCH_BYTES, 64):
+    for fetched in range(start, start + _FETCHED_EARLY_BYTES, 2048):
+        for byte in range(fetched, fetched + 2048, 64):
             simd.prefetch(weight, byte)
         if team.may_start(seat):
             return
@@ -166,8 +182,7 @@ def multiply(
             _single_row(staged, weight, affine, out, first_panel, ending)
         else:
             for panel in range(first_panel, first_panel + _PANELS_PER_TASK):
-                for row in range(first_row, min(first_row + block, rows), TILE_ROWS):
-                    _any_tile(rows - row, staged, weight, affine, out, row, panel, ending)
+                _panel(staged, weight, affine, out, first_row, min(first_row + block, rows), panel, ending)
 
 
 @kernel

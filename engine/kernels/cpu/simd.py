@@ -285,11 +285,14 @@ def exp(e: _Emitter, x: Any) -> Any:
 
 @_instruction(_nothing)
 def prefetch(e: _Emitter, data: Any, byte_offset: Any) -> None:
-    """Asks for a cache line. An address past the array is harmless."""
+    """Asks for a line into the L2 cache, which can wait for more of them at once than L1.
+
+    An address past the array is harmless.
+    """
     pointer = e.ir.gep(e.ir.bitcast(data, cgutils.voidptr_t), [byte_offset])
     kind = ir.FunctionType(ir.VoidType(), [pointer.type, _I32, _I32, _I32])
     function = cgutils.get_or_insert_function(e.ir.module, kind, "llvm.prefetch.p0")
-    e.ir.call(function, [pointer, _I32(0), _I32(3), _I32(1)])
+    e.ir.call(function, [pointer, _I32(0), _I32(2), _I32(1)])
 
 
 @_instruction(_nothing)
