@@ -117,8 +117,9 @@ class Decoder:
         for sliding, run in groupby(self._rope_of[first : first + len(layers)]):
             if sliding not in ropes:
                 angles = batch.positions[:, None] * self._frequencies[sliding]
-                amplitude = 1 if sliding else self.spec.rope_amplitude
-                ropes[sliding] = amplitude * torch.cat((angles.cos(), angles.sin()), dim=1)
+                ropes[sliding] = torch.cat((angles.cos(), angles.sin()), dim=1)
+                if not sliding and self.spec.rope_amplitude != 1:
+                    ropes[sliding] *= self.spec.rope_amplitude
             alike = layers[start : (start := start + len(list(run)))]
             for together in [[layer] for layer in alike] if progress else [alike]:
                 self.kernels.run_layers(together, hidden, batch, ropes[sliding], cache, self._replayable)

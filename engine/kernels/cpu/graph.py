@@ -88,10 +88,13 @@ def _run_calls(
 ) -> None:
     rows, first, stride = len(hidden), simd.address(buffers), buffers.strides[0]
     at = (simd.address(hidden), first, first + stride, first + 2 * stride)
-    for call in calls:
+    input_bytes = weight_like.strides[1]
+    for index, call in enumerate(calls):
         x = simd.array_at(at[call.source], (rows, call.inputs), hidden)
         out = simd.array_at(at[call.target], (rows, call.outputs), hidden)
         if not call.weight:
+            after = calls[min(index + 1, len(calls) - 1)]
+            matmul.expect(seat, after.weight, after.panels, after.depth * input_bytes)
             norms = simd.array_at(call.norm, (2 * (call.norm != 0), step[4].shape[3]), hidden)
             attention.attend(seat, x, call.layer, norms, call.eps, call.window, out, scratch, step)
             continue

@@ -20,7 +20,6 @@ from engine.kernels.cpu.tiles import PANEL_WIDTH, TILE_ROWS, for_any_rows
 STORE, ADD, GATE = range(3)
 
 _PREFETCH_BYTES = 8192
-_FETCHED_EARLY_BYTES = 192 * 1024
 _PANELS_PER_TASK = 64 // PANEL_WIDTH
 _UNROLL = 4
 _ROW_BLOCK_BYTES = 192 * 1024  # Input rows that stay in a core's L2 cache while panels pass.
@@ -145,13 +144,10 @@ def _stage(x: Array, row: int, norm: Array, eps: float, staged: Array) -> None:
 
 
 @routine
-def _fetch_while_waiting(seat: team.Seat, weight: Array, panel: int) -> None:
-    start = panel * weight.strides[0]
-    for fetched in range(start, start + _FETCHED_EARLY_BYTES, 2048):
-        for byte in range(fetched, fetched + 2048, 64):
-            simd.prefetch(weight, byte)
-        if team.may_start(seat):
-            return
+def expect(seat: team.Seat, address: int, panels: int, panel_bytes: int) -> None:
+    """Has the thread fetch the start of its share of a weight, whenever it must wait."""
+    first = team.first_task(seat, panels // _PANELS_PER_TASK) * _PANELS_PER_TASK
+    team.fetch_when_idle(seat, address + first * panel_bytes)
 
 
 @routine
@@ -167,15 +163,14 @@ def multiply(
     ending: int,
 ) -> None:
     rows, groups = len(x), len(weight) // _PANELS_PER_TASK
+    expect(seat, simd.address(weight), len(weight), weight.strides[0])
     stagings = -(-rows // TILE_ROWS) if simd.address(staged) != simd.address(x) else 0
     while team.take(seat, stagings, team.size(seat)):
         task = team.taken(seat)
         for row in range(task * TILE_ROWS, min((task + 1) * TILE_ROWS, rows)):
             _stage(x, row, norm, eps, staged)
     block = TILE_ROWS * max(8, _ROW_BLOCK_BYTES // (4 * TILE_ROWS * staged.shape[1]))
-    tasks = groups * -(-rows // block)
-    _fetch_while_waiting(seat, weight, team.first_task(seat, tasks) % groups * _PANELS_PER_TASK)
-    while team.take(seat, tasks, team.size(seat)):
+    while team.take(seat, groups * -(-rows // block), team.size(seat)):
         task = team.taken(seat)
         first_row, first_panel = task // groups * block, task % groups * _PANELS_PER_TASK
         if rows == 1 and PANEL_WIDTH == 16:

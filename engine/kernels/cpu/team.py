@@ -17,10 +17,11 @@ from engine.kernels.cpu.simd import Array
 
 Seat = tuple[Array, Array]  # The team's counters, and this thread's.
 
-# Tasks are numbered through all phases, so no counter is ever reset. The team's are two cache lines apart: the
-# tasks finished, and then for each share the number after the last one taken.
+# Tasks are numbered through all phases, so no counter is ever reset. The team's are two cache lines apart:
+# the tasks finished, and then for each share the number after the last one taken.
 _APART, _FINISHED = 16, 0
-_RANK, _PHASE_START, _TAKEN, _DONE, _SHARES_LEFT_BEHIND = range(5)
+_RANK, _PHASE_START, _TAKEN, _DONE, _SHARES_LEFT_BEHIND, _WANTED, _FETCHED = range(7)
+_MOST_FETCHED_BYTES = 320 * 1024  # Well within an L2 cache.
 _SPINS = 2000  # After these, a waiting thread offers its core to whoever else wants one.
 
 
@@ -51,24 +52,39 @@ def size(seat: Seat) -> int:
 
 @routine
 def first_task(seat: Seat, tasks: int) -> int:
-    """Of this thread's share, when each has one."""
+    """Of this thread's share, where each has one."""
     return int(seat[1][_RANK] * tasks // size(seat))
 
 
 @routine
-def may_start(seat: Seat) -> bool:
-    return bool(simd.read_counter(seat[0], _FINISHED) >= seat[1][_PHASE_START])
+def fetch_when_idle(seat: Seat, address: int) -> None:
+    """Names the memory that this thread will read next."""
+    if seat[1][_WANTED] != address:
+        seat[1][_WANTED], seat[1][_FETCHED] = address, 0
+
+
+@routine
+def _wait_for_earlier_phases(seat: Seat) -> None:
+    team, own = seat
+    spins = 0
+    while simd.read_counter(team, _FINISHED) < own[_PHASE_START]:
+        if own[_WANTED] and own[_FETCHED] < _MOST_FETCHED_BYTES:
+            for byte in range(own[_FETCHED], own[_FETCHED] + 1024, 64):
+                simd.prefetch(own, own[_WANTED] - simd.address(own) + byte)
+            own[_FETCHED] += 1024
+        elif spins < _SPINS:
+            spins += 1
+        else:
+            simd.yield_core()
 
 
 @routine
 def take(seat: Seat, tasks: int, shares: int) -> bool:
-    """False when no task is left, and the thread leaves the phase. With one share, tasks start in their order."""
+    """False when no task is left, and the thread leaves the phase. One share starts tasks in order."""
     team, own = seat
-    start, spins = own[_PHASE_START], 0
-    while tasks and not own[_DONE] and not may_start(seat):
-        spins += 1
-        if spins > _SPINS:
-            simd.yield_core()
+    start = own[_PHASE_START]
+    if tasks and not own[_DONE]:
+        _wait_for_earlier_phases(seat)
     while tasks and own[_SHARES_LEFT_BEHIND] < shares:
         share = (own[_RANK] + own[_SHARES_LEFT_BEHIND]) % shares
         seen = simd.read_counter(team, _APART * (1 + share))
