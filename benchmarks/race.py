@@ -14,6 +14,7 @@ import asyncio
 import statistics
 import time
 from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -38,7 +39,22 @@ def spread(values: list[float], digits: int) -> str:
     )
 
 
-def race(model: str, ours: dict[str, str], peers: dict[str, str], workloads: list[str], rounds: int) -> None:
+def draw(figures: Mapping[str, dict[str, list[float]]], path: Path) -> None:
+    from matplotlib import pyplot
+
+    pyplot.rcParams["svg.fonttype"] = "none"
+    chart, panels = pyplot.subplots(1, len(figures), sharey=True, squeeze=False, layout="constrained")
+    for panel, (figure, runs) in zip(panels[0], figures.items(), strict=True):
+        for name, values in runs.items():
+            middle, colour = statistics.median(values), "C0" if name.startswith("Twinpool") else "C7"
+            panel.barh(name, middle, xerr=[[middle - min(values)], [max(values) - middle]], color=colour)
+        panel.set_title(figure, size="medium")
+    panels[0, 0].invert_yaxis()
+    chart.set_size_inches(2 + 2 * len(figures), 2.2)
+    chart.savefig(path, metadata={"Date": None})
+
+
+def race(model: str, ours: dict[str, str], peers: dict[str, str], arguments: argparse.Namespace) -> None:
     figures = defaultdict[str, dict[str, list[float]]](lambda: defaultdict(list))
     spec, bytes_per_s, flop_per_s = read_spec(fetch_description(model)), [], []
     with ExitStack() as stack:
@@ -48,8 +64,8 @@ def race(model: str, ours: dict[str, str], peers: dict[str, str], workloads: lis
         }
         for url in urls.values():
             token_times(url, fresh_prompt(128), 8)
-        for workload in workloads:
-            for turn in range(rounds):
+        for workload in arguments.only:
+            for turn in range(arguments.rounds):
                 for name in [*urls][:: -1 if turn % 2 else 1]:
                     time.sleep(SETTLE_S)
                     for figure, value in WORKLOADS[workload](urls[name]).items():
@@ -70,6 +86,8 @@ def race(model: str, ours: dict[str, str], peers: dict[str, str], workloads: lis
             rows.append([name, spread(values, 1), spread(ratios, 2) * (name != rival), share])
         print(table(rows), end="\n\n")
     print(f"Ceilings: {max(bytes_per_s) / 1e9:.1f} GB/s, and {max(flop_per_s) / 1e9:.0f} GFLOP/s in float32.")
+    if arguments.chart:
+        draw(figures, arguments.chart)
 
 
 def goodput(
@@ -118,6 +136,7 @@ def main() -> None:
     parser.add_argument("--peer", action="append", nargs=2, default=[], metavar=("NAME", "COMMAND"))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=["solo", "prefill", "batch", "stall"])
+    parser.add_argument("--chart", type=Path, metavar="SVG", help="needs matplotlib")
     parser.add_argument("--goodput", type=Path, metavar="TRACE")
     parser.add_argument("--requests", type=int, default=60)
     parser.add_argument("--scale-lengths", type=float, default=0.15)
@@ -133,7 +152,7 @@ def main() -> None:
     if arguments.goodput:
         race_for_goodput(ours, dict(arguments.peer), arguments)
     else:
-        race(arguments.model, ours, dict(arguments.peer), arguments.only, arguments.rounds)
+        race(arguments.model, ours, dict(arguments.peer), arguments)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ def test_markup_in_a_name_stays_text(tmp_path):
     chart = Chart.of(name, [Series(name, [(1, 2)], dots=True, labels=[name])], ("x", "y"), (None, None))
     Page("bench", [name], [["url"], [name]], [chart]).write(tmp_path / "r.html")
     text, charts = read_report(tmp_path / "r.html")
-    assert text.count(name) == 4 and charts == {name: 2}
+    assert text.count(name) == 5 and charts == {name: 2}
 
 
 def test_a_step_is_divided_among_the_slices_that_it_spans():
