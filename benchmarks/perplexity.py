@@ -21,7 +21,7 @@ from engine.quantization import Quantization
 from engine.scheduling.blocks import blocks_for
 from engine.scheduling.plan import Chunk
 
-CPU, WINDOW, WINDOWS = torch.device("cpu"), 512, 16
+CPU, WINDOW, WINDOWS = torch.device("cpu"), 512, 12
 
 
 def perplexity(name: str, windows: torch.Tensor, dtype: torch.dtype, quantization: Quantization) -> float:

@@ -4,7 +4,8 @@
 
 A peer's command has {port} where its port goes, or is the URL of one that runs already. All servers stay up,
 and each workload runs on every one before the next round, so a ratio compares figures taken seconds apart. A
-ratio is to the peer with the best median, or without peers to the first Twinpool. Above 1 is better.
+ratio is to the peer with the best median, or without peers to the first Twinpool. Above 1 is better. The
+ceilings are for 16-bit weights and float32 arithmetic, so narrower numbers can pass them.
 
 With --goodput, the servers run one at a time, and a peer is tried with each of --budgets as its {budget}.
 """

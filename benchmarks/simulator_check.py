@@ -28,7 +28,7 @@ from twinpool.runtime import Runtime, open_runtime
 from twinpool.settings import Settings
 
 LAYOUTS = {"Colocated": {"mode": "colocated", "workers": 1}, "1+1": {"mode": "disaggregated", "workers": 2}}
-SETTINGS = {"cpu_threads": 1, "max_num_batched_tokens": 128, "itl_slo_ms": 250}
+SETTINGS = {"cpu_threads": 1, "dtype": "bfloat16", "max_num_batched_tokens": 128, "itl_slo_ms": 250}
 PIECE_S, PAUSE_S, MARGIN_S = 12.0, 7.0, 1.0
 
 

@@ -23,7 +23,7 @@ from cluster.sizing import Sizer
 from cluster.stream import Stream, UnservedError, Waker, Why
 from cluster.supervisor import REMIND_EVERY_S, End, Launch, Post, Supervisor
 from cluster.wishes import Wishes
-from cluster.worker_config import Knobs, ModelSource, WorkerConfig
+from cluster.worker_config import DEFAULT_TTFT_SLO_MS, Knobs, ModelSource, WorkerConfig
 from engine.errors import SetupError, ShortOfMemoryError, first_line
 from engine.scheduling.request import Request, Token
 from kvtransfer.lanes import most_lanes
@@ -35,7 +35,6 @@ _TICK_S = 0.25
 _POLL_S = 1.0
 _LINKS_TIMEOUT_S = 150.0
 _LATE_BY_TIMEOUTS = 3
-_DEFAULT_TTFT_SLO_MS = {"cuda": 2000.0, "cpu": 10_000.0}
 
 _Result = TypeVar("_Result")
 
@@ -89,7 +88,7 @@ class Cluster:
         layout = await self._plan()
         workers = len(layout.seats) - layout.spare_seats
         log.info("%s on %d %s worker(s): %s", layout.mode, workers, layout.device, layout.reason)
-        self.ttft_slo_ms = self.ttft_slo_ms or _DEFAULT_TTFT_SLO_MS[layout.device]
+        self.ttft_slo_ms = self.ttft_slo_ms or DEFAULT_TTFT_SLO_MS[layout.device]
         self.router.placer.aims = Aims(
             self.ttft_slo_ms / 1000, layout.adaptive, holds_first_token=self._has_target
         )

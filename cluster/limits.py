@@ -3,7 +3,7 @@
 from typing import Any, TypeVar
 
 from cluster.messages import Role
-from cluster.worker_config import Knobs
+from cluster.worker_config import DEFAULT_ITL_SLO_MS, Knobs
 from cluster.worker_policy import WorkerLimits
 from engine.errors import SetupError, ShortOfMemoryError
 from engine.memory import MemoryBudget
@@ -80,7 +80,8 @@ class Derivation:
             )
             origin = f"measured: about {_CPU_CHUNK_S} s of work"
         self._lines["max_batch_prefill_tokens"] = (ceiling, origin)
-        target, why = (50, "default for a GPU") if self._gpu_bytes else (250, "default for a CPU")
+        device, why = ("cuda", "default for a GPU") if self._gpu_bytes else ("cpu", "default for a CPU")
+        target = DEFAULT_ITL_SLO_MS[device]
         if (slowest := round(3000 * cost.decodes_s(1, 1024))) > target:
             target, why = slowest, "three decode steps of this model"
         return StepLimits(

@@ -8,6 +8,9 @@ from engine.models.spec import ModelSpec
 from engine.parallel import WHOLE, Parallel, Share
 from engine.scheduling.scheduler import Admission
 
+DEFAULT_TTFT_SLO_MS = {"cuda": 2000.0, "cpu": 10_000.0}
+DEFAULT_ITL_SLO_MS = {"cuda": 50, "cpu": 250}
+
 
 @dataclass(frozen=True)
 class Knobs:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from cluster.worker_config import DEFAULT_ITL_SLO_MS, DEFAULT_TTFT_SLO_MS
 from engine.errors import SetupError
 from twinpool.commands.flags import (
     FOR_PORTS,
@@ -35,7 +36,7 @@ _SHOWN = (
     "max_num_seqs",
     "max_model_len",
 )
-_TARGETS = {"ttft_slo_ms": 2000.0, "itl_slo_ms": 50.0}  # Unless given, those of a GPU server.
+_TARGETS = {"ttft_slo_ms": DEFAULT_TTFT_SLO_MS["cuda"], "itl_slo_ms": float(DEFAULT_ITL_SLO_MS["cuda"])}
 _HARDWARE = click.Choice(["a100", "h100", "h200", "l40s"], case_sensitive=False)
 _LINKS = click.Choice(["nvlink", "pcie", "infiniband", "ethernet"], case_sensitive=False)
 _HUB_NAMES = {

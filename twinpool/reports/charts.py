@@ -23,7 +23,7 @@ class Axis:
         target = target if target and target <= 10 * high else None
         low, high = min([*values, target or high]), max(high, target or 0)
         if may_be_log and high > _LOG_FROM * low:
-            powers = range(math.floor(math.log10(max(low, high / 1e4))), math.ceil(math.log10(high)) + 1)
+            powers = range(math.floor(math.log10(max(low, high / 1e3))), math.ceil(math.log10(high)) + 1)
             return cls(label, [10.0**each for each in powers], True, target)
         unit = 10.0 ** math.floor(math.log10(high / 5))
         step = next(each * unit for each in (1, 2, 5, 10) if high <= 6 * each * unit)

@@ -82,13 +82,9 @@ def _distributions(runs: list[tuple[str, Summary]], targets: Targets) -> list[Ch
         ("First token", "ttft_ms", "requests", targets.ttft_slo_ms),
         ("Gaps", "gap_ms", "gaps", targets.itl_slo_ms),
     ):
-        series = [
-            Series(
-                name,
-                [*zip(times.curve, CURVE_PERCENTS, strict=True)] if (times := getattr(run, field)) else [],
-            )
-            for name, run in runs
-        ]
+        curves = [(name, times.curve if (times := getattr(run, field)) else ()) for name, run in runs]
+        # Without the least, which is often 0 and would stretch the axis.
+        series = [Series(name, [*zip(curve, CURVE_PERCENTS, strict=False)][1:]) for name, curve in curves]
         charts.append(Chart.of(title, series, ("ms", f"% of {unit} within"), (target, None)))
     return charts
 
