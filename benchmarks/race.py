@@ -8,6 +8,7 @@ ratio is to the peer with the best median, or without peers to the first Twinpoo
 ceilings are for 16-bit weights and float32 arithmetic, so narrower numbers can pass them.
 
 With --goodput, the servers run one at a time, and a peer is tried with each of --budgets as its {budget}.
+Only rates that would beat the best peer so far are run.
 """
 
 import argparse
@@ -15,8 +16,8 @@ import asyncio
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from benchmarks import ceilings
@@ -40,6 +41,14 @@ def spread(values: list[float], digits: int) -> str:
     )
 
 
+@contextmanager
+def warm(command: str) -> Iterator[str]:
+    with ExitStack() as stack:
+        url = command if command.startswith("http://") else stack.enter_context(running(command)).url
+        token_times(url, fresh_prompt(128), 8)
+        yield url
+
+
 def draw(figures: Mapping[str, dict[str, list[float]]], path: Path) -> None:
     from matplotlib import pyplot
 
@@ -59,12 +68,7 @@ def race(model: str, ours: dict[str, str], peers: dict[str, str], arguments: arg
     figures = defaultdict[str, dict[str, list[float]]](lambda: defaultdict(list))
     spec, bytes_per_s, flop_per_s = read_spec(fetch_description(model)), [], []
     with ExitStack() as stack:
-        urls = {
-            name: command if command.startswith("http://") else stack.enter_context(running(command)).url
-            for name, command in (ours | peers).items()
-        }
-        for url in urls.values():
-            token_times(url, fresh_prompt(128), 8)
+        urls = {name: stack.enter_context(warm(command)) for name, command in (ours | peers).items()}
         for workload in arguments.only:
             for turn in range(arguments.rounds):
                 for name in [*urls][:: -1 if turn % 2 else 1]:
@@ -95,15 +99,12 @@ def goodput(
     name: str, command: str, workload: Workload, targets: Targets, guess: float, to_beat: float
 ) -> float:
     """Rates up to `to_beat` are not run, and the result is that if none above it passes."""
-    with running(command) as server:
-        token_times(server.url, fresh_prompt(128), 8)
+    with warm(command) as url:
 
         def meets(rate_rps: float) -> bool:
             if rate_rps <= to_beat:
                 return True
-            run = asyncio.run(
-                run_load(Endpoint(server.url, as_text=True), workload.at_rate(rate_rps), targets)
-            )
+            run = asyncio.run(run_load(Endpoint(url, as_text=True), workload.at_rate(rate_rps), targets))
             print(f"{name}: {run.attainment:.0%} at {rate_rps:.2f} a second", run.errors or "", flush=True)
             return run.attainment >= ATTAINMENT
 
@@ -118,12 +119,13 @@ def race_for_goodput(ours: dict[str, str], peers: dict[str, str], arguments: arg
     print(workload.describe())
     for name, command in ours.items():
         rates[name] = goodput(name, command + flags, workload, targets, arguments.rate, 0)
+    best, rival = 0.0, "No peer"
     for name, command in peers.items():
-        rates[name] = 0
-        for budget in arguments.budgets.split(","):
-            entrant = f"{name}, budget {budget}", command.replace("{budget}", budget)
-            rates[name] = goodput(*entrant, workload, targets, arguments.rate / 2, rates[name])
-    best = max(rates[name] for name in peers or ours)
+        for budget in arguments.budgets.split(",") if "{budget}" in command else [""]:
+            entrant = f"{name} {budget}".strip(), command.replace("{budget}", budget)
+            if (rate := goodput(*entrant, workload, targets, arguments.rate / 2, best)) > best:
+                best, rival = rate, entrant[0]
+    rates[rival] = best
     rows = [[name, f"{rate:.2f}", f"{rate / best:.2f}" if best else "-"] for name, rate in rates.items()]
     print(table([["", f"goodput to within {PRECISION:.0%}, requests/s", "against the best peer"], *rows]))
 
@@ -140,11 +142,11 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, metavar="SVG", help="needs matplotlib")
     parser.add_argument("--goodput", type=Path, metavar="TRACE")
     parser.add_argument("--requests", type=int, default=60)
-    parser.add_argument("--scale-lengths", type=float, default=0.15)
+    parser.add_argument("--scale-lengths", type=float, default=0.1)
     parser.add_argument("--rate", type=float, default=3, help="a first guess at Twinpool's goodput")
     parser.add_argument("--ttft-slo-ms", type=float, default=2000)
-    parser.add_argument("--itl-slo-ms", type=float, default=100)
-    parser.add_argument("--budgets", default="32,64,128")
+    parser.add_argument("--itl-slo-ms", type=float, default=150)
+    parser.add_argument("--budgets", default="16,32,64")
     arguments = parser.parse_args()
     ours = {
         f"Twinpool {flags}".strip(): twinpool_command(arguments.model, flags)
