@@ -104,9 +104,8 @@ def tune(
     if not best:
         raise SetupError(remark)
     chosen = {"max-num-seqs": best.batch_size, "max-num-batched-tokens": best.token_budget}
-    if (
-        bounds.ttft_slo_ms or bounds.latency_slo_ms
-    ):  # A queue would add to both, so the limit does the refusing.
+    if bounds.ttft_slo_ms or bounds.latency_slo_ms:
+        # A queue would add to both, so the limit does the refusing.
         chosen |= {"max-concurrent-requests": best.batch_size * decoders, "early-refusal": False}
     write_yaml(output, "tune", remark, given_settings(settings) | chosen)
     click.echo(f"{remark}\nWrote {output} for `twinpool serve --config`.", err=options["as_json"])
