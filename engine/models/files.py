@@ -30,7 +30,7 @@ def fetch_description(model: str) -> Path:
 
 
 def fetch_weights(model: str) -> list[Path]:
-    index = _fetch(model, [_INDEX]) / _INDEX
+    index = _fetch(model, [_INDEX, "config.json"]) / _INDEX  # The hub warns if nothing matches.
     try:
         names = (
             sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
