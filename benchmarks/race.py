@@ -36,9 +36,8 @@ PRECISION = 0.1
 
 
 def spread(values: list[float], digits: int) -> str:
-    return "{0:,.{3}f} ({1:,.{3}f} to {2:,.{3}f})".format(
-        statistics.median(values), min(values), max(values), digits
-    )
+    middle, low, high = (f"{pick(values):,.{digits}f}" for pick in (statistics.median, min, max))
+    return f"{middle} ({low} to {high})"
 
 
 @contextmanager
