@@ -4,7 +4,9 @@ python -m benchmarks.perplexity MODEL
 """
 
 import math
+import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,7 +15,7 @@ from tokenizers import Tokenizer
 from engine.execution.batch import Batch
 from engine.execution.kv_cache import KVCache
 from engine.execution.loading import choose_kernels
-from engine.kernels.linear.registry import Quantization
+from engine.kernels.linear.rounding import Quantization
 from engine.models.checkpoint import Checkpoint
 from engine.models.config import read_spec
 from engine.models.decoder import Decoder
@@ -24,10 +26,12 @@ from engine.scheduling.plan import Chunk
 CPU, WINDOW, WINDOWS = torch.device("cpu"), 512, 12
 
 
-def perplexity(name: str, windows: torch.Tensor, dtype: torch.dtype, quantization: Quantization) -> float:
-    spec, blocks = read_spec(fetch_description(name)), blocks_for(WINDOW)
+def perplexity(
+    name: str, windows: torch.Tensor, dtype: torch.dtype, quantization: Quantization, fp8_kv: bool = False
+) -> float:
+    spec, blocks = replace(read_spec(fetch_description(name)), fp8_kv=fp8_kv), blocks_for(WINDOW)
     kernels, cache = (
-        choose_kernels(spec, CPU, dtype, torch.get_num_threads(), print),
+        choose_kernels(spec, CPU, dtype, len(os.sched_getaffinity(0)), print),
         KVCache(spec, blocks, dtype, CPU),
     )
     model, losses = Decoder(spec, Checkpoint(fetch_weights(name)), kernels, quantization=quantization), []
@@ -46,14 +50,14 @@ def main(name: str) -> None:
     windows = torch.tensor(tokens[: WINDOW * WINDOWS]).view(WINDOWS, WINDOW)
     exact = perplexity(name, windows, torch.float32, "none")
     print(f"float32: {exact:.3f}")
-    ways: list[tuple[torch.dtype, Quantization]] = [
-        (torch.bfloat16, "none"),
-        (torch.float32, "int8"),
-        (torch.bfloat16, "int8"),
+    ways: list[tuple[torch.dtype, Quantization, bool]] = [
+        (torch.bfloat16, "none", False),
+        *((torch.float32, each, False) for each in ("int8", "fp8", "int4")),
+        (torch.float32, "none", True),
     ]
-    for dtype, quantization in ways:
-        found = perplexity(name, windows, dtype, quantization)
-        print(f"{dtype}, quantization {quantization}: {found:.3f} ({found / exact - 1:+.2%})")
+    for dtype, quantization, fp8_kv in ways:
+        found, kv = perplexity(name, windows, dtype, quantization, fp8_kv), ", FP8 KV" * fp8_kv
+        print(f"{dtype}, quantization {quantization}{kv}: {found:.3f} ({found / exact - 1:+.2%})")
 
 
 if __name__ == "__main__":

@@ -30,7 +30,8 @@ from cluster.stream import Stream, Streams
 from cluster.timeline import PlacementReport
 from cluster.topology import TopologyConfig
 from engine.errors import SetupError, ShortOfMemoryError
-from engine.scheduling.request import Request, Token
+from engine.models.adapters.weights import AdapterWeights
+from engine.scheduling.request import Adapter, Request, Token
 from kvtransfer.routes import most_routes
 
 log = logging.getLogger("twinpool")
@@ -65,7 +66,7 @@ class Cluster:
         timeouts: TimeoutConfig,
     ) -> None:
         self._topology, self._model, self._engine_config = topology, model, engine_config
-        self._router = Router(timeouts.outage_timeout_s)
+        self._router = Router(timeouts.outage_timeout_s, model.spec.lora.slots if model.spec.lora else 0)
         self._supervisor = Supervisor(
             self._router,
             timeouts.worker_timeout_s,
@@ -175,11 +176,25 @@ class Cluster:
         """Each run of `n` requests has one prompt. Leaving the block cancels them, wherever they are."""
         if self._ended:
             raise UnservedError("stopping")
+        if not self._router.adapters.can_serve(requests[0]):
+            raise UnservedError("adapter_gone")
         screened, placement = self._screened or (None, None)
         return self._streams.open(requests, n, timeout_s, placement if screened is requests[0] else None)
 
     def snapshot(self) -> ClusterSnapshot:
         return take_snapshot(self._router, self._supervisor, self._balancer, time.monotonic())
+
+    @property
+    def adapters(self) -> dict[str, Adapter]:
+        return self._router.adapters.by_name
+
+    def add_adapter(self, name: str, source: str, weights: AdapterWeights) -> None:
+        self._router.adapters.add(name, source, weights)
+        self._carry_out()
+
+    def remove_adapter(self, name: str) -> None:
+        """Its running requests go on to their end."""
+        self._router.adapters.remove(name)
 
     def add_worker(self) -> None:
         self._admin.add_worker()

@@ -30,6 +30,8 @@ def take_snapshot(
         running_requests=running,
         waiting_requests=waiting,
         unplaced_requests=router.unplaced,
+        adapters=tuple(router.adapters.by_name),
+        adapter_slots=router.adapters.slots,
     )
 
 

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-Why = Literal["starting", "stopping", "no_worker", "poison", "deadline"]
+Why = Literal["starting", "stopping", "no_worker", "poison", "deadline", "adapter_gone"]
 
 
 class UnservedError(Exception):

@@ -81,6 +81,8 @@ class ClusterSnapshot:
     running_requests: int  # Their prefill has begun.
     waiting_requests: int
     unplaced_requests: int  # The waiting requests that are on no worker.
+    adapters: tuple[str, ...] = ()
+    adapter_slots: int = 0
 
 
 @dataclass(frozen=True)

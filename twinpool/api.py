@@ -23,7 +23,7 @@ Prompt = str | Sequence[int] | Sequence[dict[str, Any]]
 """Text, token ids, or chat messages."""
 
 _Result = TypeVar("_Result")
-_NOT_OPTIONS = {"prompt", "messages", "model", "n", "best_of", "stream", "stream_options", "return_token_ids"}
+_NOT_OPTIONS = {"prompt", "messages", "n", "best_of", "stream", "stream_options", "return_token_ids"}
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ _UNSERVED: dict[Why, tuple[str, str, int]] = {
     "stopping": ("the server is shutting down", "unavailable", 503),
     "no_worker": ("no worker came back in time", "unavailable", 503),
     "deadline": ("its time limit has passed", "deadline_exceeded", 504),
+    "adapter_gone": ("its adapter has just been removed", "model_not_found", 404),
     "poison": ("three workers died while running it, the last with nothing else", "worker_killed", 500),
 }
 

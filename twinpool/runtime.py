@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from cluster.cluster import Cluster, TimeoutConfig
@@ -12,7 +12,9 @@ from cluster.launchers import Launcher
 from cluster.protocol.worker_config import EngineConfig, ModelSource
 from cluster.topology import TopologyConfig
 from engine import collector
+from engine.models.adapters.weights import AdapterWeights
 from engine.models.files import fetch_weights
+from twinpool.serving.adapters import read_named_adapter
 from twinpool.serving.offload import Offloader
 from twinpool.serving.service import Service, ServiceConfig
 from twinpool.settings.declaration import Settings
@@ -33,6 +35,7 @@ class Runtime:
     launcher: Launcher
     offloader: Offloader
     weights_id: str | None = None  # None if this node has no weights.
+    adapters: dict[str, AdapterWeights] = field(default_factory=dict)  # Those of --lora-modules.
 
     @property
     def shutdown_grace_s(self) -> float:
@@ -75,6 +78,8 @@ class Runtime:
                 ttft_slo_ms=settings.ttft_slo_ms,
             ),
         )
+        for name, weights in self.adapters.items():
+            cluster.add_adapter(name, settings.adapters[name], weights)
         refuses_early = for_clients and settings.refuses_early
         return Service(model, cluster, settings.part(ServiceConfig), refuses_early, self.offloader)
 
@@ -93,10 +98,11 @@ def open_runtime(settings: Settings, may_fork: bool = False) -> Iterator[Runtime
         from twinpool.serving.model import describe_model  # It imports transformers, which takes seconds.
 
         model = describe_model(settings)
+    adapters = {name: read_named_adapter(model, name, source) for name, source in settings.adapters.items()}
     with closing(Offloader(model, may_fork)) as offloader, closing(_launcher(settings)) as launcher:
         is_dummy = settings.load_format == "dummy"
         weights_id = None if is_dummy else _fetch_weights_id(model, launcher, settings.download_dir)
-        yield Runtime(settings, model, launcher, offloader, weights_id)
+        yield Runtime(settings, model, launcher, offloader, weights_id, adapters)
 
 
 def _fetch_weights_id(model: "Model", launcher: Launcher, download_dir: str | None) -> str | None:

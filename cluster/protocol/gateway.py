@@ -11,6 +11,7 @@ import grpc
 
 from cluster.protocol import wire
 from cluster.protocol.messages import Command, Commands, Event, LeaderAddress
+from engine.models.adapters.weights import InstallAdapterLayer
 
 
 @dataclass
@@ -98,8 +99,11 @@ class Gateway:
 async def _write(connection: _Connection, context: Any) -> None:
     outbox = connection.outbox
     while True:
-        first = await outbox.get()
-        await context.write(Commands((first, *(outbox.get_nowait() for _ in range(outbox.qsize())))))
+        commands = [await outbox.get()]
+        # A whole adapter in one message would hold up the event loop while it is encoded.
+        while outbox.qsize() and not isinstance(commands[-1], InstallAdapterLayer):
+            commands.append(outbox.get_nowait())
+        await context.write(Commands(tuple(commands)))
 
 
 def _hash(token: str) -> bytes:

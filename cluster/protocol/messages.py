@@ -7,6 +7,7 @@ from typing import Literal
 
 from decode_worker.reservations import ReservationPreempted
 from engine.distributed.parallel import WHOLE, Parallel
+from engine.models.adapters.weights import InstallAdapterLayer
 from engine.scheduling.cost import CostModel, Shape
 from engine.scheduling.request import PromptScores, Request, Token, plain_sample
 from kvtransfer.protocol import (
@@ -69,6 +70,7 @@ class LeaderAddress:
 
 Command = (
     LeaderAddress
+    | InstallAdapterLayer
     | LimitStepTokens
     | Submit
     | Reserve

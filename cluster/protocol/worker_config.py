@@ -20,7 +20,7 @@ class EngineConfig:
     """The operator's choices, under their settings' names. The worker derives those left None."""
 
     dtype: str = "auto"
-    quantization: Literal["none", "int8"] = "none"
+    quantization: Literal["none", "int8", "fp8", "int4", "checkpoint"] = "none"
     load_format: Literal["safetensors", "dummy"] = "safetensors"
     enforce_eager: bool | None = None
     cuda_graph_max_bs: int | None = None

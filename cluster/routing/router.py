@@ -23,6 +23,7 @@ from cluster.protocol.messages import (
     SpeedReport,
     Status,
 )
+from cluster.routing.adapters import Adapters
 from cluster.routing.delivery import Delivery
 from cluster.routing.dispatch import Dispatcher, Effect, Fail, FailureCause
 from cluster.routing.load import Placement
@@ -41,10 +42,11 @@ _PlacementFailure = HandoffFailed | ReservationPreempted
 class Router:
     """Every method only records effects. The caller carries out what `take_outbox` returns."""
 
-    def __init__(self, outage_timeout_s: float = math.inf) -> None:
+    def __init__(self, outage_timeout_s: float = math.inf, adapter_slots: int = 0) -> None:
         self._dispatcher = dispatcher = Dispatcher()
         self.workers, self.links, self.placer = dispatcher.workers, dispatcher.links, dispatcher.placer
         self.totals = dispatcher.totals
+        self.adapters = Adapters(dispatcher, adapter_slots)
         self._requests = dispatcher.requests
         self._delivery = Delivery(dispatcher)
         self._quarantine = Quarantine(dispatcher)
@@ -116,6 +118,7 @@ class Router:
 
     def add_worker(self, worker: WorkerState) -> None:
         self.workers[worker.id] = worker
+        self.adapters.send_all(worker.id)
         self.placer.add_worker(worker)
         self._dispatcher.recompute_all_on(self.links.add_worker(worker.id))
         self._move_requests()

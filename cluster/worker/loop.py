@@ -10,6 +10,7 @@ from cluster.protocol.messages import Cancel, Command, Event, LeaderAddress, Res
 from cluster.worker.policy import WorkerPolicy
 from cluster.worker.rank_group import RankGroup
 from engine.execution.runner import Runner, Step
+from engine.models.adapters.weights import InstallAdapterLayer
 from engine.platforms.device import LayerProgress
 from engine.scheduling.cost import Shape
 from engine.scheduling.plan import Plan
@@ -55,6 +56,7 @@ class Worker:
         # The shapes of the running steps, if their times are to be reported.
         self._shapes: deque[Shape] | None = deque() if times_steps else None
         self._busy_since_s = 0.0
+        self._adapter_layers: deque[InstallAdapterLayer] = deque()  # Those yet to be installed.
         self._rank_group = rank_group or RankGroup()
         self.transfers = TransferManager(
             runner.cache,
@@ -84,6 +86,8 @@ class Worker:
                         self.transfers.disconnect(link_id)
                     case LinkUp() | LinkDown():
                         self._send([message])
+                    case InstallAdapterLayer():
+                        self._adapter_layers.append(message)
                     case LeaderAddress():
                         pass  # Only for the other ranks.
                     case Cancel(request_id):
@@ -105,7 +109,7 @@ class Worker:
                 self._step_started_s = time.monotonic()
             launched = failure = None
             if plan:
-                self._rank_group.announce(plan)
+                self._install(self._announce(plan))
                 try:
                     launched = self._runner.launch(plan, running, progress)
                 except MemoryError as error:
@@ -135,19 +139,37 @@ class Worker:
         The leader is the last stage. It announces new steps to the earlier stages for as long as it can, and
         only then runs its own layers of the oldest.
         """
-        in_flight: deque[tuple[Plan, LayerProgress | None, float]] = deque()
+        in_flight: deque[tuple[list[InstallAdapterLayer], Plan, LayerProgress | None, float]] = deque()
         while not self._stopping:
             if len(in_flight) < stages:
                 plan, progress = self._next_plan(wait=not in_flight)
                 if plan:
-                    self._rank_group.announce(plan)
-                    in_flight.append((plan, progress, time.monotonic()))
+                    in_flight.append((self._announce(plan), plan, progress, time.monotonic()))
                     continue
             if in_flight:
-                plan, progress, self._step_started_s = in_flight.popleft()
+                adapter_layers, plan, progress, self._step_started_s = in_flight.popleft()
+                self._install(adapter_layers)
                 if self._shapes is not None:
                     self._shapes.append(_shape(plan))
                 self._commit(self._runner.launch(plan, None, progress), stages)
+
+    def _announce(self, plan: Plan) -> list[InstallAdapterLayer]:
+        """Tells the other ranks of a step, and returns the adapter layers that every rank installs before it.
+
+        That is one layer, so that streams do not stall, unless the step needs an adapter that is incomplete.
+        """
+        waiting, layers = self._adapter_layers, []
+        if waiting:
+            with self._changed:
+                used = {chunk.adapter_slot for chunk in plan}
+                needed = max((index for index, each in enumerate(waiting) if each.slot in used), default=0)
+                layers = [waiting.popleft() for _ in range(needed + 1)]
+        self._rank_group.announce(plan, layers)
+        return layers
+
+    def _install(self, adapter_layers: list[InstallAdapterLayer]) -> None:
+        for layer in adapter_layers:
+            self._runner.model.adapters.install(layer)
 
     def _commit(self, step: Step, stages: int = 1) -> None:
         samples = step.samples()

@@ -7,9 +7,9 @@ report what their shard routes have done. No rank outlives another: the front en
 import socket
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from itertools import islice
 from multiprocessing import AuthenticationError
@@ -27,6 +27,7 @@ from cluster.worker.step_codec import EncodedStep, StepDecoder, StepEncoder
 from engine.distributed.parallel import Shard
 from engine.distributed.process_groups import ProcessGroups
 from engine.execution.runner import Runner
+from engine.models.adapters.weights import InstallAdapterLayer
 from engine.platforms.cpu import gloo_group
 from engine.platforms.device import LayerProgress
 from engine.platforms.registry import platform_of
@@ -107,10 +108,10 @@ class RankGroup:
             if isinstance(order, EncodedStep):
                 self._running_steps += 1
 
-    def announce(self, plan: Plan) -> None:
-        """Has the other ranks run their shards of a step."""
+    def announce(self, plan: Plan, adapter_layers: Sequence[InstallAdapterLayer] = ()) -> None:
+        """Has the other ranks install those layers, and then run their shards of a step."""
         if self:
-            self.order(self._encoder.encode(plan))
+            self.order(replace(self._encoder.encode(plan), adapter_layers=tuple(adapter_layers)))
 
     def step_committed(self) -> None:
         if self:
@@ -160,6 +161,8 @@ class RankGroup:
         decoder = StepDecoder(runner.model.spec.kv_layout.groups)
         while True:
             step, step_progress, step_end = steps.get()
+            for layer in step.adapter_layers:
+                runner.model.adapters.install(layer)
             runner.follow(decoder.decode(step), step_progress)
             step_end.all_layers_done()
 

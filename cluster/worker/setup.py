@@ -153,10 +153,13 @@ def _link_settings(config: WorkerConfig, claimed: ClaimedDevice, loaded: LoadedM
 def _describe(config: WorkerConfig, claimed: ClaimedDevice, loaded: LoadedModel) -> str:
     """The device, the types, the kernels and the parallelism, in one line."""
     types = str(loaded.dtype).removeprefix("torch.")
-    if config.engine_config.quantization == "int8":
-        types += " with int8 weights"
+    spec = config.model.spec
+    if (weights := spec.quantized.method if spec.quantized else loaded.model.quantization) != "none":
+        types += f" with {weights} weights"
+    if spec.fp8_kv:
+        types += ", FP8 KV"
     parts = [claimed.description, types, type(loaded.model.kernels).__name__]
-    if config.model.spec.transformers:
+    if spec.transformers:
         parts.append("transformers' layers")
     if config.parallel.ranks > 1:
         parts.append(str(config.parallel))

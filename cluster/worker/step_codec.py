@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from itertools import islice
 
 from engine.execution.table_deltas import TableTracker, table_rows
+from engine.models.adapters.weights import InstallAdapterLayer
 from engine.scheduling.plan import Chunk, Plan, Scoring
 from engine.scheduling.request import SamplingParams
 
-_CHUNK_FIELDS = 8
+_CHUNK_FIELDS = 9
 _DELTA_FIELDS = 4
 # Only the leader samples. The other ranks need to know only which rows get logits.
 _ANY_SAMPLING = SamplingParams()
@@ -17,12 +18,14 @@ _ANY_SAMPLING = SamplingParams()
 
 @dataclass(frozen=True, slots=True)
 class EncodedStep:
-    """Each field is an array of int64."""
+    """Each field of bytes is an array of int64."""
 
-    # For each: table row, admission, position, tokens, whether it samples, tokens to score, state entries.
+    # For each: table row, admission, position, tokens, whether it samples, tokens to score, state entries,
+    # adapter slot.
     chunks: bytes
     token_ids: bytes
     table_deltas: bytes  # For each: table row, KV group, start, number of blocks, and then those blocks.
+    adapter_layers: tuple[InstallAdapterLayer, ...] = ()  # To be installed before the step.
 
 
 class StepEncoder:
@@ -39,7 +42,7 @@ class StepEncoder:
             samples = chunk.sampling is not None
             scored = len(chunk.scoring.token_ids) if chunk.scoring else 0
             chunks += (row, chunk.admission, chunk.position, len(chunk.token_ids), samples, scored)
-            chunks += chunk.state_entries
+            chunks += (*chunk.state_entries, chunk.adapter_slot)
             token_ids += chunk.token_ids
         deltas: list[int] = []
         for delta in self._tracker.deltas(plan, rows):
@@ -65,7 +68,7 @@ class StepDecoder:
         first_token = 0
         for offset in range(0, len(fields), _CHUNK_FIELDS):
             own = fields[offset : offset + _CHUNK_FIELDS]
-            row, admission, position, tokens, samples, scored, state_read, state_written = own
+            row, admission, position, tokens, samples, scored, state_read, state_written, adapter_slot = own
             chunk = Chunk(
                 request_id=0,
                 token_ids=token_ids[first_token : first_token + tokens],
@@ -76,6 +79,7 @@ class StepDecoder:
                 admission=admission,
                 scoring=Scoring((0,) * scored, 0) if scored else None,
                 state_entries=(state_read, state_written),
+                adapter_slot=adapter_slot,
             )
             plan.append(chunk)
             first_token += tokens

@@ -34,6 +34,11 @@ class Parallel:
                 f"a tensor-parallel size of {self.tensor} does not divide the model's {spec.heads} heads and "
                 f"{spec.kv_heads} KV heads; these do: {', '.join(map(str, sizes))}"
             )
+        if self.tensor > 1 and spec.quantized and spec.quantized.reorders_inputs:
+            raise SetupError(
+                "the checkpoint's groups are in activation order (desc_act), which tensor parallelism would "
+                "cut through; use --pipeline-parallel-size"
+            )
         if self.pipeline > 1 and spec.transformers and not spec.transformers.can_pipeline:
             raise SetupError(
                 f"{spec.family} cannot be pipelined, since its layers pass on more than the hidden state; "

@@ -23,6 +23,7 @@ class Batch:
 
     token_ids: torch.Tensor  # [tokens]
     positions: torch.Tensor  # [tokens]
+    adapter_slots: torch.Tensor  # [tokens]
     sampled_rows: torch.Tensor  # The tokens whose logits are wanted.
     sampled_chunks: Sequence[int]  # The chunks that those tokens end.
     attention: AttentionMetadata
@@ -44,6 +45,7 @@ class Batch:
         return Batch(
             self.token_ids[rows],
             self.positions[rows],
+            self.adapter_slots[rows],
             torch.arange(len(rows), device=rows.device),
             range(len(rows)),
             backend.eager_metadata(decodes, self.attention.slots[:, rows], self.attention.block_tables),
@@ -86,12 +88,15 @@ class HostBatch:
         """
         kv_groups, tokens, padded = len(tables.storage), len(self.token_ids), bucket.tokens
         work_words = kernels.attention.work_list_size(bucket)
-        ids_at, positions_at, slots_at, sampled_at, work_at, size = _offsets(bucket, kv_groups, work_words)
+        offsets = _offsets(bucket, kv_groups, work_words)
+        ids_at, positions_at, adapters_at, slots_at, sampled_at, work_at, size = offsets
         positions, rows, last_tokens = self._by_token()
 
         packed = np.zeros(size, np.int64)
         packed[ids_at : ids_at + tokens] = self.token_ids
         packed[positions_at : positions_at + tokens] = positions
+        if any(adapter_slots := [chunk.adapter_slot for chunk in self.plan]):
+            packed[adapters_at : adapters_at + tokens] = np.repeat(adapter_slots, self.chunks.lengths)
         slots = packed[slots_at : slots_at + kv_groups * padded].reshape(kv_groups, padded)
         slots[:, :tokens] = tables.slots(rows, positions)
         slots[:, tokens:] = padding_block * BLOCK_SIZE
@@ -112,6 +117,7 @@ class HostBatch:
         return Batch(
             token_ids=flat[ids_at : ids_at + padded],
             positions=flat[positions_at : positions_at + padded],
+            adapter_slots=flat[adapters_at : adapters_at + padded],
             sampled_rows=flat[sampled_at:sampled_end],
             sampled_chunks=self.sampled_chunks,
             attention=attention,
@@ -135,9 +141,9 @@ def packed_size(bucket: Bucket, kv_groups: int, kernels: Kernels) -> int:
 
 
 def _offsets(bucket: Bucket, kv_groups: int, work_words: int) -> list[int]:
-    """Where the token ids, positions, slots, sampled rows and work list start, and where the last ends.
+    """Where the token ids, positions, adapter slots, KV slots, sampled rows and work list start, and the end.
 
     Each starts on 16 bytes, or Triton would compile a kernel for both cases.
     """
-    sizes = (bucket.tokens, bucket.tokens, kv_groups * bucket.tokens, bucket.chunks, -(-work_words // 2))
+    sizes = (*[bucket.tokens] * 3, kv_groups * bucket.tokens, bucket.chunks, -(-work_words // 2))
     return list(accumulate((size + size % 2 for size in sizes), initial=0))

@@ -4,13 +4,14 @@ import math
 
 import torch
 
+from engine.kernels.fp8 import FP8
 from engine.models.spec import ModelSpec
 from engine.platforms import host
 from engine.scheduling.blocks import BLOCK_SIZE
 
 
 def block_bytes(spec: ModelSpec, dtype: torch.dtype) -> int:
-    return spec.block_values * dtype.itemsize
+    return spec.block_values * spec.kv_value_bytes(dtype.itemsize)
 
 
 def _storage_shape(spec: ModelSpec, blocks: int) -> tuple[int, ...]:
@@ -24,6 +25,9 @@ class KVCache:
     """
 
     def __init__(self, spec: ModelSpec, blocks: int, dtype: torch.dtype, device: torch.device) -> None:
+        """`dtype` is the model's, which the cache has too unless the spec asks for FP8."""
+        self.dtype = dtype
+        dtype = FP8 if spec.fp8_kv else dtype
         self.spec = spec
         self.spare_block = blocks  # No sequence owns it, so padding may write to it.
         self.state_blocks = spec.state_blocks(dtype.itemsize)

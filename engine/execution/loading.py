@@ -12,7 +12,7 @@ from engine.kernels.attention.flash import FlashAttention
 from engine.kernels.attention.timing import attention_seconds
 from engine.kernels.checks import failed_checks
 from engine.kernels.interface import Kernels
-from engine.kernels.linear.registry import Quantization
+from engine.kernels.linear.rounding import Quantization
 from engine.kernels.reference import ReferenceKernels
 from engine.models.spec import ModelSpec
 from engine.platforms.registry import platform_of
@@ -81,7 +81,7 @@ def _checked_triton(
 
     backends: list[AttentionBackend] = [TritonAttention(spec, dtype, Architecture.of(device))]
     model = spec.transformers
-    is_usual = not spec.latent_rank and not (
+    is_usual = not (spec.latent_rank or spec.fp8_kv) and not (
         model and (model.chunked_attention or not model.uses_attention_kernels)
     )
     if importlib.util.find_spec("flash_attn") and dtype.itemsize == 2 and is_usual:

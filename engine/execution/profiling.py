@@ -39,7 +39,7 @@ def warm_up(model: Model, dtype: torch.dtype) -> None:
 def step_costs(runner: Runner, largest_chunk: int, machine: str) -> tuple[CostModel, bool]:
     """The cost model, and whether an earlier start with the same model and machine measured it."""
     implementation = (
-        runner.cache.storage.dtype,
+        runner.cache.dtype,
         runner.model.quantization,
         _KERNELS_DIGEST,
         type(runner.model.kernels).__name__,

@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Callable
 from functools import partial
+from itertools import product
+from typing import NamedTuple
 
 import torch
 
@@ -12,16 +14,40 @@ from engine.kernels.attention.backend import AttentionLayer
 from engine.kernels.attention.metadata import Bucket
 from engine.kernels.attention.synthetic import SyntheticStep
 from engine.kernels.experts import Routing
+from engine.kernels.fp8 import FP8, narrow, to_fp8, widen
 from engine.kernels.interface import Attention, HeadNorms, Kernels, Norm
-from engine.kernels.linear.registry import LINEAR_METHODS, Quantization
+from engine.kernels.linear.method import LinearWeight
+from engine.kernels.linear.quantized import Code, QuantizedWeight
+from engine.kernels.linear.rounding import Quantization
+from engine.kernels.linear.unquantized import FloatWeight
+from engine.kernels.lora import LoraStack
 from engine.kernels.reference import ReferenceKernels
-from engine.models.spec import ModelSpec
+from engine.models.spec import LoraLimits, ModelSpec
 from engine.scheduling.cost import Shape
 
 # Of the largest value in a row: a few roundings of each type, and far less than any real mistake.
-_TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+_TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2, FP8: 0.15}
 _RAGGED_STEP: Shape = [(0, 1), (15, 1), (16, 1), (700, 1), (0, 33), (95, 150), (31, 1), (600, 3)]
 _SHORT_STEP: Shape = [(85, 1), (30, 20)]
+
+
+class Coding(NamedTuple):
+    """A kind of quantised weight."""
+
+    code: Code
+    group_size: int = 0  # 0 for a scale for each row alone.
+    has_zeros: bool = False
+    scales_type: torch.dtype = torch.bfloat16
+
+
+def _codings(spec: ModelSpec, quantization: Quantization) -> list[Coding]:
+    """Those that the model's weights may have."""
+    fp8, int4 = Coding(Code.E4M3, 32, scales_type=torch.float32), Coding(Code.INT4, 32, has_zeros=True)
+    if not spec.quantized:
+        return {"int8": [Coding(Code.INT8)], "fp8": [fp8], "int4": [int4]}.get(quantization, [])
+    if spec.quantized.method in ("awq", "gptq"):
+        return [int4]
+    return [fp8, Coding(Code.E2M1, 16), *[int4] * (spec.quantized.method == "compressed-tensors")]
 
 
 def failed_checks(
@@ -46,12 +72,15 @@ def failed_checks(
             checks["attention with a soft cap and sinks"] = partial(
                 attention, _SHORT_STEP, soft_cap=1.5, sinks=True, chunked=model.chunked_attention
             )
-    if spec.has_experts:
-        checks["experts"] = partial(trial.experts, quantization=quantization)
-    for rows in (7, 40, 70) if quantization != "none" else ():
-        checks[f"{quantization} weights, {rows} rows"] = partial(
-            trial.projection, spec.hidden_size, 80, quantization=quantization, rows=rows
+    codings = _codings(spec, quantization)
+    for coding in (None, *codings) if spec.has_experts else ():
+        checks[f"{coding.code.name} experts" if coding else "experts"] = partial(trial.experts, coding=coding)
+    for coding, rows in product(codings, (7, 40, 70)):
+        checks[f"{coding.code.name} weights, {rows} rows"] = partial(
+            trial.projection, 160, 72, coding=coding, rows=rows
         )
+    if spec.lora:
+        checks["LoRA"] = partial(trial.projection, 160, 72, normed=True, gated=True, rows=40, adapted=True)
     if kernels.uses_triton:
         from engine.sampling.device.checks import check_sampler  # It imports Triton.
 
@@ -83,20 +112,33 @@ class KernelCheck:
         normed: bool = False,
         gated: bool = False,
         added: bool = False,
-        quantization: Quantization = "none",
+        coding: Coding | None = None,
         rows: int = 7,
+        adapted: bool = False,
     ) -> None:
-        weight = self._random(outputs * (1 + gated), inputs, scale=inputs**-0.5)
+        weight = self._weight(outputs * (1 + gated), inputs, coding)
         bias, x, residual = (
-            self._random(len(weight)),
+            self._random(weight.shape[0]),
             self._random(rows, inputs, scale=3),
             self._random(rows, outputs),
         )
         norm = Norm(self._random(inputs), 1e-5) if normed else None
-        stored = LINEAR_METHODS[quantization].from_float(weight.cpu())
+        parts = [outputs] * (1 + gated)
+        updates = {
+            slot: [(self._weight(rank, inputs).dense(), self._weight(size, rank).dense()) for size in parts]
+            for slot, rank in ((1, 5), (3, 24))
+            if adapted
+        }
         results = []
         for kernels in self._both:
-            project = kernels.projection(stored, bias.cpu(), norm, gated)
+            stack = None
+            if adapted:
+                stack = LoraStack(LoraLimits(3, 24), inputs, parts, self._device, kernels.activation_dtype)
+            project = kernels.projection(weight, bias.cpu(), norm, gated, stack)
+            if stack:
+                for slot, update in updates.items():
+                    stack.install(slot, update)
+                kernels.select_adapters(torch.arange(rows, device=self._device) % 4, count=3)
             add_to = residual.to(kernels.activation_dtype, copy=True) if added else None
             results.append(project(x.to(kernels.activation_dtype), add_to))
         self._compare(*results)
@@ -122,6 +164,7 @@ class KernelCheck:
             soft_cap=soft_cap,
             sinks=self._random(spec.heads, scale=3).float() if sinks else None,
             chunked=chunked,
+            kv_scales=(0.25, 0.125) if spec.fp8_kv else (1.0, 1.0),
         )
         norms = None
         if head_norms:
@@ -142,14 +185,15 @@ class KernelCheck:
         for kernels in self._both:
             cache = KVCache(spec, step.blocks, self._dtype, self._device)
             keys, values = kernels.attention.layout.views(cache.storage)
-            keys.copy_(stored[0])
-            values.copy_(stored[1])
+            keys.copy_(narrow(stored[0], keys.dtype))
+            values.copy_(narrow(stored[1], values.dtype))
             hidden = qkv.to(kernels.activation_dtype, copy=True)
             metadata = step.metadata(kernels.attention, self._device)
             kernels.run_layers([attention_only], hidden, metadata, rope, cache, replayable=False)
-            written.append(torch.stack((keys, values))[:, :, : cache.spare_block].flatten(-2).nan_to_num(1.0))
-        self._compare(*written)
-        self._compare(*outputs)
+            kept = widen(torch.stack((keys, values))[:, :, : cache.spare_block], torch.float32)
+            written.append(kept.flatten(-2).nan_to_num(1.0))
+        self._compare(*written, dtype=cache.storage.dtype)
+        self._compare(*outputs, dtype=cache.storage.dtype)
 
     def latent_attention(self, shape: Shape) -> None:
         spec, step = self._spec, SyntheticStep(shape)
@@ -163,10 +207,10 @@ class KernelCheck:
             )
         self._compare(*outputs)
 
-    def experts(self, tokens: int = 21, experts: int = 5, quantization: Quantization = "none") -> None:
+    def experts(self, tokens: int = 21, experts: int = 5, coding: Coding | None = None) -> None:
         """Two choices for each token. The last expert gets none."""
-        method, inputs, outputs = LINEAR_METHODS[quantization], 80, 72
-        weights = [method.from_float(self._random(outputs, inputs, scale=0.1).cpu()) for _ in range(experts)]
+        inputs, outputs = 96 if coding else 80, 72
+        weights = [self._weight(outputs, inputs, coding) for _ in range(experts)]
         biases, x = self._random(experts, outputs).cpu(), self._random(tokens, inputs)
         chosen = torch.randint(experts - 1, (tokens, 2), generator=self._generator).to(self._device)
         results = []
@@ -188,13 +232,31 @@ class KernelCheck:
 
     def _cache(self, blocks: int) -> KVCache:
         cache = KVCache(self._spec, blocks, self._dtype, self._device)
-        cache.storage.copy_(self._random(*cache.storage.shape))
+        cache.storage.copy_(narrow(self._random(*cache.storage.shape), cache.storage.dtype))
         return cache
+
+    def _weight(self, outputs: int, inputs: int, coding: Coding | None = None) -> LinearWeight:
+        """On the host. Its products are of the size of their inputs."""
+        generator = self._generator
+        floats = torch.randn(outputs, inputs, generator=generator)
+        if not coding:
+            return FloatWeight((floats * inputs**-0.5).to(self._dtype))
+        values = torch.randint(256, (outputs, inputs // coding.code.per_byte), generator=generator)
+        values = to_fp8(floats**3) if coding.code == Code.E4M3 else values.to(torch.uint8)
+        scales = zeros = None
+        if coding.group_size:
+            shape = (outputs, inputs // coding.group_size)
+            scales = (0.5 + torch.rand(shape, generator=generator)).to(coding.scales_type)
+            zeros = (
+                torch.randint(-8, 8, shape, generator=generator).to(torch.int8) if coding.has_zeros else None
+            )
+        weight = QuantizedWeight(coding.code, values, torch.ones(outputs), scales, zeros)
+        return dataclasses.replace(weight, row_scales=1 / weight.dense().norm(dim=1))
 
     def _random(self, *shape: int, scale: float = 1.0) -> torch.Tensor:
         return (scale * torch.randn(shape, generator=self._generator)).to(self._device, self._dtype)
 
-    def _compare(self, ours: torch.Tensor, theirs: torch.Tensor) -> None:
+    def _compare(self, ours: torch.Tensor, theirs: torch.Tensor, dtype: torch.dtype | None = None) -> None:
         error = float(((ours.float() - theirs.float()).abs().amax(-1) / theirs.float().abs().amax(-1)).max())
-        if not error <= _TOLERANCE[self._dtype]:
+        if not error <= _TOLERANCE[dtype or self._dtype]:
             raise ArithmeticError(f"differs from the reference by {error:.2g} of a row's largest value")

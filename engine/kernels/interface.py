@@ -16,6 +16,7 @@ from engine.kernels.attention.backend import AttentionBackend, AttentionLayer
 from engine.kernels.attention.metadata import AttentionMetadata
 from engine.kernels.experts import GroupedProjection
 from engine.kernels.linear.method import LinearWeight
+from engine.kernels.lora import LoraStack
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class Attention(Protocol):
         """
 
 
+# [tokens] -> their rows of the embeddings, in any type of float.
+Lookup = Callable[[torch.Tensor], torch.Tensor]
 # A decoder layer. It adds its output to the hidden state, in place.
 Layer = Callable[[torch.Tensor, Attention], None]
 
@@ -59,8 +62,14 @@ class Kernels(Protocol):
     attention: AttentionBackend
     uses_triton: bool  # If so, tokens are sampled in Triton too.
 
-    def embeddings(self, weight: torch.Tensor) -> torch.Tensor:
-        """A checkpoint's [vocab_size, hidden_size] table on the device."""
+    def embeddings(self, weight: torch.Tensor) -> Lookup:
+        """Puts a checkpoint's [vocab_size, hidden_size] table on the device."""
+
+    def tied_embeddings(self, weight: torch.Tensor, norm: Norm) -> tuple[Lookup, Projection]:
+        """The same, with an output layer that shares its memory."""
+
+    def select_adapters(self, slots: torch.Tensor, count: int) -> None:
+        """Gives the adapter slot, of `count`, for each row of the projections that follow."""
 
     def projection(
         self,
@@ -68,10 +77,12 @@ class Kernels(Protocol):
         bias: torch.Tensor | None = None,
         norm: Norm | None = None,
         gated: bool = False,
+        lora_stack: LoraStack | None = None,
     ) -> Projection:
         """Puts a weight on the device, once, and fuses its product with the operators around it.
 
-        A gated weight is the gate's rows and then the up rows, and gives `silu(gate) * up`.
+        A gated weight is the gate's rows and then the up rows, and gives `silu(gate) * up`. Adapters' updates
+        come before that. The caller keeps their stack alive.
         """
 
     def grouped_projection(

@@ -1,6 +1,7 @@
 """Plain torch on any device. Every other implementation is tested against this one."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch.nn import functional
@@ -10,8 +11,10 @@ from engine.kernels.attention.backend import HND, AttentionBackend, AttentionLay
 from engine.kernels.attention.metadata import AttentionMetadata
 from engine.kernels.attention.reference import ReferenceAttention
 from engine.kernels.experts import GroupedProjection, one_expert_at_a_time
-from engine.kernels.interface import HeadNorms, Layer, Norm, Projection
+from engine.kernels.interface import HeadNorms, Layer, Lookup, Norm, Projection
 from engine.kernels.linear.method import LinearWeight
+from engine.kernels.linear.unquantized import FloatWeight
+from engine.kernels.lora import LoraStack
 
 
 class ReferenceKernels:
@@ -24,9 +27,17 @@ class ReferenceKernels:
         self.activation_dtype = activation_dtype
         # In the GPU back ends' layout, so that a worker that falls back can still exchange KV with others.
         self.attention = attention or ReferenceAttention(HND)
+        self._slots = torch.empty(0)
 
-    def embeddings(self, weight: torch.Tensor) -> torch.Tensor:
-        return weight.to(self.device, self.activation_dtype, copy=True)
+    def embeddings(self, weight: torch.Tensor) -> Lookup:
+        return partial(weight.to(self.device, self.activation_dtype, copy=True).index_select, 0)
+
+    def tied_embeddings(self, weight: torch.Tensor, norm: Norm) -> tuple[Lookup, Projection]:
+        table = weight.to(self.device, self.activation_dtype, copy=True)
+        return partial(table.index_select, 0), self.projection(FloatWeight(table), norm=norm)
+
+    def select_adapters(self, slots: torch.Tensor, count: int) -> None:
+        self._slots = slots
 
     def projection(
         self,
@@ -34,12 +45,35 @@ class ReferenceKernels:
         bias: torch.Tensor | None = None,
         norm: Norm | None = None,
         gated: bool = False,
+        lora_stack: LoraStack | None = None,
+    ) -> Projection:
+        if weight.input_order is None:
+            return self._projection(weight, bias, norm, gated, lora_stack)
+        norm = norm and Norm(norm.weight.cpu()[weight.input_order], norm.eps)
+        project, order = (
+            self._projection(weight, bias, norm, gated, lora_stack),
+            weight.input_order.to(self.device),
+        )
+        if lora_stack:
+            lora_stack.input_order = weight.input_order
+        return lambda x, add_to=None: project(x.index_select(1, order), add_to)
+
+    def _projection(
+        self,
+        weight: LinearWeight,
+        bias: torch.Tensor | None,
+        norm: Norm | None,
+        gated: bool,
+        lora_stack: LoraStack | None,
     ) -> Projection:
         matmul = weight.reference_matmul(self.device, self.activation_dtype)
         bias, norm = self._place(bias, norm)
 
         def project(x: torch.Tensor, add_to: torch.Tensor | None = None) -> torch.Tensor:
-            out = matmul(_normalize(x, norm), bias, add_to)
+            x = _normalize(x, norm)
+            out = matmul(x, bias, add_to)
+            if lora_stack:
+                lora_stack.add_reference(x, self._slots, out)
             if not gated:
                 return out
             gate, up = out.chunk(2, dim=-1)

@@ -13,6 +13,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from engine.errors import SetupError, first_line
+from engine.kernels.linear.method import LinearShard, LinearWeight
+from engine.kernels.linear.unquantized import FloatWeight
+from engine.models.quantized import layouts
+from engine.models.spec import StoredQuantization
 
 EMBEDDINGS, OUTPUT_LAYER = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -53,8 +57,9 @@ class Checkpoint:
                     raise SetupError(f"the checkpoint has {name} twice, as {earlier.name} and {stored.name}")
                 self._unread[name] = stored
         self._total, self.progress = len(self._unread), progress
+        self._zero_biases: set[str] = set()
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._unread
 
     def take(
@@ -74,11 +79,34 @@ class Checkpoint:
         self.progress(1 - len(self._unread) / self._total)
         return cut(tensor, rows, columns)
 
+    def take_linear(self, shard: LinearShard, stored: StoredQuantization | None) -> LinearWeight:
+        """In the format that it is stored in. It may be a view of the file."""
+        module, shape = shard.module, (shard.outputs, shard.inputs)
+        if not layouts.is_quantized(module, self):
+            return FloatWeight(self.take(f"{module}.weight", *shape)).cut(shard.own_outputs, shard.own_inputs)
+        names = {part: f"{module}.{part}" for part in layouts.PARTS}
+        parts = {part: self._unread.pop(name).read() for part, name in names.items() if name in self}
+        weight = layouts.read_linear(module, parts, stored)
+        if weight.shape != shape:
+            raise SetupError(f"{module} has shape {tuple(weight.shape)}, but config.json implies {shape}")
+        # GPTQ's tools give every layer a bias, of zeros if it had none.
+        if (bias := self._unread.get(f"{module}.bias")) and not bias.read().any():
+            self._zero_biases.add(f"{module}.bias")
+        self.progress(1 - len(self._unread) / self._total)
+        return weight.cut(shard.own_outputs, shard.own_inputs)
+
+    def take_kv_scales(self, attention: str) -> tuple[float, float]:
+        places = (attention, f"{attention}.k_proj", f"{attention}.v_proj")
+        names = [place + ending for place in places for ending in layouts.KV_SCALES]
+        return layouts.kv_scales_of({name: self._unread.pop(name).read() for name in names if name in self})
+
     def tied_table(self) -> str | None:
         """Where config.json ties the embeddings and the output layer, the tensor that serves as both.
 
         None if both are stored and differ, as after merging a fine-tune. transformers then unties them.
         """
+        if layouts.is_quantized(OUTPUT_LAYER.removesuffix(".weight"), self):
+            return None
         if OUTPUT_LAYER not in self:
             return EMBEDDINGS
         if EMBEDDINGS not in self:
@@ -88,7 +116,8 @@ class Checkpoint:
 
     def check_all_taken(self, but: tuple[str, ...]) -> None:
         """A weight that the model ignored would give wrong tokens and no other sign."""
-        if unused := [name for name in self._unread if not (name.endswith(_DERIVED) or name.startswith(but))]:
+        left = (name for name in self._unread if name not in self._zero_biases and not name.startswith(but))
+        if unused := [name for name in left if not name.endswith((_DERIVED, *layouts.UNUSED))]:
             why = "; config.json declares no such bias" if unused[0].endswith(".bias") else ""
             raise SetupError(
                 f"the checkpoint has {len(unused)} tensor(s) that the model does not use, "

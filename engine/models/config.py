@@ -17,7 +17,8 @@ from engine.errors import SetupError, first_line
 from engine.models.decoder import FAMILIES
 from engine.models.dummy import SHAPES
 from engine.models.hub_config import context_length, parse_config
-from engine.models.spec import Experts, ModelSpec
+from engine.models.quantized.config import described_quantization, stored_quantization
+from engine.models.spec import Experts, ModelSpec, StoredQuantization
 
 # "dynamic" equals the default within the context length, which is as far as a request may go.
 _ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
@@ -30,8 +31,6 @@ _UNSUPPORTED_KEYS = (
 _OTHER_TASKS = re.compile(
     r"Classification|QuestionAnswering|MaskedLM|MultipleChoice|Reward|(?<!LMHead)Model$"
 )
-# For a `quantization_config` that does not name its method.
-_QUANTIZER_OF_KEY = {"load_in_8bit": "bitsandbytes", "quant_algo": "modelopt", "group_size": "MLX"}
 
 
 Backend = Literal["auto", "native", "transformers"]
@@ -40,8 +39,8 @@ Backend = Literal["auto", "native", "transformers"]
 def read_spec(folder: Path, overrides: dict[str, Any] | None = None, backend: Backend = "auto") -> ModelSpec:
     """With `overrides`, as if config.json had been edited so."""
     raw = read_config(folder, overrides)
-    refuse_quantized(quantization_of(raw, folder))
-    return spec_of(raw, backend)
+    quantized = stored_as(quantization_of(raw, folder))
+    return replace(spec_of(raw, backend), quantized=quantized)
 
 
 def read_config(folder: Path, overrides: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -105,24 +104,14 @@ def _merged(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]
     return merged
 
 
-def quantization_of(raw: dict[str, Any], folder: Path) -> str | None:
-    """The method by which the checkpoint's weights are quantised."""
+def quantization_of(raw: dict[str, Any], folder: Path) -> dict[str, Any] | None:
     with _naming_the_config():
-        text = raw.get("text_config") or {}
-        if described := raw.get("quantization_config") or text.get("quantization_config"):
-            by_key = (name for key, name in _QUANTIZER_OF_KEY.items() if key in described)
-            return described.get("quant_method") or next(by_key, "an unnamed method")
-        if raw.get("quantization"):
-            return "MLX"
-        file = folder / "hf_quant_config.json"
-        return "modelopt" if file.exists() and json.loads(file.read_bytes()) else None
+        return described_quantization(raw, folder)
 
 
-def refuse_quantized(method: str | None) -> None:
-    if method:
-        raise SetupError(
-            f"the checkpoint is quantised with {method}, which is not supported; use the original weights"
-        )
+def stored_as(described: dict[str, Any] | None) -> StoredQuantization | None:
+    with _naming_the_config():
+        return stored_quantization(described) if described else None
 
 
 def _refuse_unsupported(raw: dict[str, Any]) -> None:

@@ -11,9 +11,10 @@ from engine.distributed.parallel import Shard
 from engine.distributed.process_groups import ProcessGroups
 from engine.execution.batch import Batch
 from engine.execution.kv_cache import KVCache
-from engine.kernels.interface import Kernels, Layer, Norm, Projection
-from engine.kernels.linear.method import LinearMethod, LinearShard
-from engine.kernels.linear.registry import LINEAR_METHODS, Quantization
+from engine.kernels.interface import Kernels, Layer, Lookup, Norm
+from engine.kernels.linear.method import LinearShard, LinearWeight
+from engine.kernels.linear.quantized import fuse
+from engine.kernels.linear.rounding import Quantization, quantize
 from engine.models.checkpoint import EMBEDDINGS, OUTPUT_LAYER
 from engine.models.families.gemma3 import Gemma3Layer, gemma_norm
 from engine.models.families.llama import LlamaLayer
@@ -25,6 +26,7 @@ from engine.platforms.device import LayerProgress
 
 _WORTH_SKIPPING = 32  # Skipping fewer rows of the last layer saves less than its second pass costs.
 _FINAL_NORM = "model.norm.weight"
+_ENDS = tuple(name.removesuffix("weight") for name in (EMBEDDINGS, OUTPUT_LAYER, _FINAL_NORM))
 
 
 @dataclass(frozen=True)
@@ -55,46 +57,47 @@ class Decoder(Model):
         shard = self.shard
         spec = shard.whole
         family = FAMILIES[spec.family]
-        linear = LINEAR_METHODS[quantization]
         self._vocabulary = shard.of(spec.vocab_size)
-        self._replayable = family.only_kernels and shard.parallel.tensor == 1
+        reorders_inputs = spec.quantized is not None and spec.quantized.reorders_inputs
+        self._replayable = family.only_kernels and shard.parallel.tensor == 1 and not reorders_inputs
 
-        tied_table = weights.tied_table() if spec.tied_embeddings else None
-        ties_head = tied_table is not None and shard.is_last_stage
-        embeddings = None
-        if shard.stage == 0 or ties_head:
-            name = tied_table or EMBEDDINGS
-            embeddings = kernels.embeddings(
-                weights.take(name, spec.vocab_size, spec.hidden_size, rows=self._vocabulary)
-            )
-        self._embeddings = embeddings if shard.stage == 0 else None
+        self._embeddings: Lookup | None = None
+        self._load_ends(weights, family)
         self.layers = [
-            family.layer(LayerBuilder(index, shard, weights, kernels, self.groups, linear))
+            family.layer(
+                LayerBuilder(index, shard, weights, kernels, self.groups, self.quantization, self.adapters)
+            )
             for index in shard.layers
         ]
-        if shard.is_last_stage:
-            self._head = self._load_head(weights, linear, family, embeddings if ties_head else None)
         other_stages = [f"model.layers.{index}." for index in range(spec.layers) if index not in shard.layers]
-        weights.check_all_taken(but=(*other_stages, EMBEDDINGS, OUTPUT_LAYER, _FINAL_NORM))
+        weights.check_all_taken(but=(*other_stages, *_ENDS))
         self._frequencies = torch.tensor(spec.rope_frequencies, device=kernels.device)
         self._sliding_frequencies = torch.tensor(spec.sliding_rope_frequencies, device=kernels.device)
         self._has_sliding_rope = [
             bool(window and spec.sliding_rope_frequencies) for window in self.spec.layer_windows
         ]
 
-    def _load_head(
-        self, weights: Weights, linear: LinearMethod, family: Family, tied_embeddings: torch.Tensor | None
-    ) -> Projection:
-        spec = self.spec
-        norm = family.final_norm(Norm(weights.take(_FINAL_NORM, spec.hidden_size).clone(), spec.norm_eps))
-        if tied_embeddings is None:
-            module = OUTPUT_LAYER.removesuffix(".weight")
-            weight = linear.load(
-                weights, [LinearShard(module, spec.vocab_size, spec.hidden_size, self._vocabulary)]
+    def _load_ends(self, weights: Weights, family: Family) -> None:
+        """The embeddings on the first pipeline stage, and the output layer on the last."""
+        spec, kernels, is_first = self.spec, self.kernels, self.shard.stage == 0
+
+        def take(name: str) -> LinearWeight:
+            shard = LinearShard(
+                name.removesuffix(".weight"), spec.vocab_size, spec.hidden_size, self._vocabulary
             )
-        else:
-            weight = linear.from_float(tied_embeddings)
-        return self.kernels.projection(weight, norm=norm)
+            return weights.take_linear(shard, spec.quantized)
+
+        tied_table = weights.tied_table() if spec.tied_embeddings else None
+        table = take(tied_table or EMBEDDINGS) if is_first else None
+        if self.shard.is_last_stage:
+            norm = family.final_norm(Norm(weights.take(_FINAL_NORM, spec.hidden_size).clone(), spec.norm_eps))
+            if table and tied_table and self.quantization == "none":
+                self._embeddings, self._head = kernels.tied_embeddings(table.dense(), norm)
+                return
+            head = table if table and tied_table else take(tied_table or OUTPUT_LAYER)
+            head = quantize(fuse([head]), self.quantization, is_output_layer=True)
+            self._head = kernels.projection(head, norm=norm)
+        self._embeddings = kernels.embeddings(table.dense()) if table else None
 
     def shortened(self) -> "Decoder":
         """Its first two layers. One would not do: the last skips most of a prompt's rows."""
@@ -123,15 +126,15 @@ class Decoder(Model):
         return self.head(hidden)
 
     def embed(self, token_ids: torch.Tensor) -> torch.Tensor:
-        dtype, table = self.kernels.activation_dtype, self._embeddings
-        assert table is not None
+        dtype, look_up = self.kernels.activation_dtype, self._embeddings
+        assert look_up
         if self.groups.tensor_parallel is None:
-            hidden = table.index_select(0, token_ids).to(dtype)
+            hidden = look_up(token_ids).to(dtype)
         else:  # One TP rank has each token's row, and the others add zeros.
             rows = token_ids - self._vocabulary.start
-            clamped = rows.clamp(0, len(table) - 1)
+            clamped = rows.clamp(0, len(self._vocabulary) - 1)
             is_own = (rows == clamped)[:, None]
-            hidden = self.groups.all_reduce(table.index_select(0, clamped).to(dtype) * is_own)
+            hidden = self.groups.all_reduce(look_up(clamped).to(dtype) * is_own)
         return hidden if self.spec.embedding_scale == 1 else hidden * self.spec.embedding_scale
 
     def forward(
@@ -152,6 +155,7 @@ class Decoder(Model):
         progress: LayerProgress | None = None,
     ) -> None:
         """Runs `layers`, from this stage's layer `first` on. Neighbours with one RoPE go as one call."""
+        self.adapters.select(batch.adapter_slots)
         ropes: dict[bool, torch.Tensor] = {}
         start = 0
         for sliding, run in groupby(self._has_sliding_rope[first : first + len(layers)]):

@@ -6,7 +6,10 @@ from typing import Any
 
 import torch
 
+from engine.kernels.linear.method import LinearShard, LinearWeight
+from engine.kernels.linear.unquantized import FloatWeight
 from engine.models.checkpoint import EMBEDDINGS, cut
+from engine.models.spec import StoredQuantization
 
 _LLAMA_3_1: dict[str, Any] = {
     "model_type": "llama",
@@ -70,6 +73,13 @@ class RandomWeights:
         bound = (3 / shape[1]) ** 0.5  # Keeps activations near 1, as zeros would flatter a GPU's speed.
         tensor.uniform_(-bound, bound, generator=self._generator.manual_seed(zlib.crc32(name.encode())))
         return cut(tensor, rows, columns)
+
+    def take_linear(self, shard: LinearShard, stored: StoredQuantization | None) -> LinearWeight:
+        weight = FloatWeight(self.take(f"{shard.module}.weight", shard.outputs, shard.inputs))
+        return weight.cut(shard.own_outputs, shard.own_inputs)
+
+    def take_kv_scales(self, attention: str) -> tuple[float, float]:
+        return 1.0, 1.0
 
     def tied_table(self) -> str:
         return EMBEDDINGS

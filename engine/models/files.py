@@ -39,6 +39,11 @@ def fetch_tokenizer(name: str, revision: str | None = None, download_dir: str | 
     return _fetch(name, revision, _DESCRIPTIONS, download_dir)
 
 
+def fetch_adapter(name: str, files: list[str], download_dir: str | None = None) -> Path:
+    """The folder with an adapter's config, and with `files`."""
+    return _fetch(name, None, [ADAPTER_CONFIG, *files], download_dir)
+
+
 def fetch_weights(model: str, revision: str | None = None, download_dir: str | None = None) -> list[Path]:
     """The files that transformers reads: what config.json names, else the single file, else the index's."""
     folder = _fetch(model, revision, ["config.json"], download_dir)
@@ -68,7 +73,7 @@ def fetch_weights(model: str, revision: str | None = None, download_dir: str | N
 
 def _refuse_other_formats(model: str, folder: Path) -> None:
     if (folder / ADAPTER_CONFIG).exists():
-        raise SetupError(f"{model} is a LoRA adapter, which is not supported; merge it into its base model")
+        raise SetupError(f"{model} is a LoRA adapter; serve its base model, with --lora-modules NAME={model}")
     if any(folder.glob("*.gguf")):
         raise SetupError(f"{model} holds GGUF files, which are not supported; use the safetensors original")
 

@@ -9,7 +9,8 @@ from engine.distributed.process_groups import ProcessGroups
 from engine.execution.batch import Batch
 from engine.execution.kv_cache import KVCache
 from engine.kernels.interface import Kernels
-from engine.kernels.linear.registry import Quantization
+from engine.kernels.linear.rounding import Quantization
+from engine.models.adapters.slots import AdapterSlots
 from engine.models.spec import ModelSpec
 from engine.platforms.device import LayerProgress
 
@@ -28,7 +29,9 @@ class Model(ABC):
         self.spec = self.shard.spec
         self.kernels = kernels
         self.groups = groups or ProcessGroups()
-        self.quantization = quantization
+        # What a quantised checkpoint has left as floats stays so.
+        self.quantization: Quantization = "none" if self.spec.quantized else quantization
+        self.adapters = AdapterSlots(self.spec.lora, kernels)
 
     @abstractmethod
     def embed(self, token_ids: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,6 @@
 """Builds a layer's operators from a checkpoint, taking only this rank's shard of each weight."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Protocol
 
 import torch
@@ -12,7 +11,10 @@ from engine.distributed.process_groups import ProcessGroups
 from engine.kernels.attention.backend import AttentionLayer
 from engine.kernels.experts import MixtureOfExperts
 from engine.kernels.interface import Attention, HeadNorms, Kernels, Norm, Projection
-from engine.kernels.linear.method import LinearMethod, LinearShard
+from engine.kernels.linear.method import LinearShard, LinearWeight
+from engine.kernels.linear.quantized import fuse
+from engine.kernels.linear.rounding import Quantization, quantize
+from engine.models.adapters.slots import AdapterSlots
 from engine.models.checkpoint import Checkpoint
 from engine.models.dummy import RandomWeights
 
@@ -28,7 +30,8 @@ class LayerBuilder:
     weights: Weights
     kernels: Kernels
     groups: ProcessGroups
-    linear: LinearMethod
+    quantization: Quantization
+    adapters: AdapterSlots
 
     def take(self, name: str, *shape: int) -> torch.Tensor:
         """One of this layer's tensors, whole."""
@@ -55,7 +58,14 @@ class LayerBuilder:
     def attention(self) -> AttentionLayer:
         spec, layer_in_stage = self.shard.spec, self.shard.layers.index(self.index)
         group, index = spec.kv_layout.place(layer_in_stage)
-        return AttentionLayer(index, spec.layer_windows[layer_in_stage], group)
+        layer = AttentionLayer(index, spec.layer_windows[layer_in_stage], group)
+        scales = self.weights.take_kv_scales(f"model.layers.{self.index}.self_attn")
+        return replace(layer, kv_scales=scales) if spec.fp8_kv else layer
+
+    def router(self, name: str, experts: int) -> Projection:
+        """It is never rounded at load time."""
+        shard = LinearShard(f"model.layers.{self.index}.{name}", experts, self.shard.whole.hidden_size)
+        return self.kernels.projection(fuse([self.weights.take_linear(shard, self.shard.whole.quantized)]))
 
     def output(self) -> Projection:
         spec = self.shard.whole
@@ -70,10 +80,17 @@ class LayerBuilder:
 
     def experts(self, names: list[str], inner: int) -> MixtureOfExperts:
         """Gated MLPs with no biases. The result is this TP rank's term of the sum."""
-        load, grouped = partial(self.linear.load, self.weights), self.kernels.grouped_projection
+        load, grouped = self._load, self.kernels.grouped_projection
         up = grouped([load(self._gate_up_shards(name, inner)) for name in names])
         down = grouped([load([self._row_shard(f"{name}.down", inner)]) for name in names])
         return MixtureOfExperts(len(names), up, _silu_gate, down)
+
+    def _load(self, shards: list[LinearShard]) -> LinearWeight:
+        """Modules that have one input, fused: their outputs come side by side."""
+        stored = self.shard.whole.quantized
+        return quantize(
+            fuse([self.weights.take_linear(shard, stored) for shard in shards]), self.quantization
+        )
 
     def _gate_up_shards(self, name: str, inner: int) -> list[LinearShard]:
         hidden_size = self.shard.whole.hidden_size
@@ -87,18 +104,19 @@ class LayerBuilder:
         return LinearShard(self._module(name), hidden_size, inputs, own_inputs=self.shard.of(inputs))
 
     def _column_parallel(self, shards: list[LinearShard], norm: Norm | None, gated: bool) -> Projection:
-        weight = self.linear.load(self.weights, shards)
+        weight = self._load(shards)
         bias = (
             torch.cat([self._bias(shard) for shard in shards]) if any(map(self._has_bias, shards)) else None
         )
-        return self.kernels.projection(weight, bias, norm, gated)
+        return self.kernels.projection(weight, bias, norm, gated, self.adapters.stack_for(shards))
 
     def _row_parallel(self, name: str, inputs: int) -> Projection:
         shard = self._row_shard(name, inputs)
-        weight = self.linear.load(self.weights, [shard])
+        weight = self._load([shard])
         bias = self._bias(shard).clone() if self._has_bias(shard) else None
         # The all-reduce that follows must count the bias once.
-        return self.kernels.projection(weight, bias if self.shard.tp_rank == 0 else None)
+        bias = bias if self.shard.tp_rank == 0 else None
+        return self.kernels.projection(weight, bias, lora_stack=self.adapters.stack_for([shard]))
 
     def _module(self, projection: str) -> str:
         return f"model.layers.{self.index}.{projection}_proj"

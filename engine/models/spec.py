@@ -45,6 +45,25 @@ class TransformersModel:
 
 
 @dataclass(frozen=True)
+class StoredQuantization:
+    """What a quantised checkpoint's tensors do not show by themselves."""
+
+    method: str
+    dense_bits: float  # For each weight, with its scales, if no layer is left out.
+    expert_bits: float
+    block_rows: int = 128  # What shares a scale, where the scales' shape leaves that open.
+    block_columns: int = 128  # 0 for a whole row.
+    reorders_inputs: bool = False  # A group's inputs are scattered, as with GPTQ's `desc_act`.
+    zeros_are_one_less: bool = False  # GPTQ's first format stores each zero point so.
+
+
+@dataclass(frozen=True)
+class LoraLimits:
+    slots: int  # A token's adapter slot runs from 1 to this. It is 0 for the base model.
+    rank: int
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     """A layer here is one of the KV cache. Under transformers, a decoder layer may have none, or several."""
 
@@ -72,6 +91,9 @@ class ModelSpec:
     latent_rank: int = 0
     states: States | None = None
     transformers: TransformersModel | None = None  # None for a family that Twinpool has its own code for.
+    quantized: StoredQuantization | None = None
+    fp8_kv: bool = False
+    lora: LoraLimits | None = None  # None unless adapters are served.
     stage_kv_layout: KVLayout | None = None  # Set in a shard's spec, whose groups are the whole model's.
 
     @cached_property
@@ -122,11 +144,17 @@ class ModelSpec:
             inner += len(experts.layers) * (used * experts.intermediate_size - self.intermediate_size)
         return self.hidden_size * (2 * self.layers * (self.heads + self.kv_heads) * self.head_dim + 3 * inner)
 
+    def kv_value_bytes(self, value_bytes: int) -> int:
+        """In the KV cache, if the model's type has this size."""
+        return 1 if self.fp8_kv else value_bytes
+
     def state_blocks(self, value_bytes: int) -> int:
-        """The blocks that one state takes in each state group, in a cache whose values have this size."""
+        """The blocks that one state takes in each state group, if the model's type has this size."""
         if not self.states:
             return 0
-        layer_block_bytes = 2 * self.states.kv_heads * BLOCK_SIZE * self.head_dim * value_bytes
+        layer_block_bytes = (
+            2 * self.states.kv_heads * BLOCK_SIZE * self.head_dim * self.kv_value_bytes(value_bytes)
+        )
         return -(-4 * self.states.values // layer_block_bytes)
 
     def for_tensor_sizes(self, *sizes: int) -> "ModelSpec":

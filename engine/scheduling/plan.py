@@ -38,6 +38,7 @@ class Chunk:
     is_draft: bool = False  # Its one token is a draft of what the sequence's previous chunk will sample.
     # In the tables of groups that keep a state, the entries at which it reads one and at which it writes one.
     state_entries: tuple[int, int] = (0, 0)
+    adapter_slot: int = 0
 
 
 Plan = list[Chunk]

@@ -43,6 +43,20 @@ class ExtraKey:
 
 
 @dataclass(frozen=True, slots=True)
+class Adapter:
+    """A LoRA adapter that requests may name."""
+
+    name: str
+    source: str  # A folder or a hub name.
+    slot: int
+    digest: bytes  # Of its weights.
+
+    @property
+    def key(self) -> ExtraKey:
+        return ExtraKey(0, self.digest)
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     """Enough for any worker to start a generation, or to continue one from `output`."""
 
@@ -53,6 +67,7 @@ class Request:
     priority: int = 0  # Lower goes first.
     cache_salt: bytes = b""  # Only requests with the same salt share cached blocks.
     prompt_logprobs: int | None = None  # Like `logprobs`, for each token of the prompt but the first.
+    adapter_slot: int = 0  # 0 for the base model. With another, the first of `extra_keys` is the adapter's.
     # The router fills in the next four.
     id: int = 0  # New for each placement, so a late message about an old one matches nothing.
     arrival: int = 0  # The same for each placement, so a resumed request keeps its place in line.

@@ -151,6 +151,7 @@ class Scheduler:
             sequence.batch_slot,
             sequence.admission,
             is_draft=True,
+            adapter_slot=sequence.request.adapter_slot,
         )
         self._step.append((sequence, chunk))
         return True
@@ -238,6 +239,7 @@ class Scheduler:
             sequence.batch_slot,
             sequence.admission,
         )
+        chunk.adapter_slot = request.adapter_slot
         if sequence.snapshots and (states := self.kv.states):
             chunk.state_entries = (states.entry_after(sequence, start), states.entry_after(sequence, end))
         if sampling and sampling.logits_processing:

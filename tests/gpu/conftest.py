@@ -54,10 +54,9 @@ def interpreter():
 
 @pytest.fixture
 def load(device):
-    def load(folder, dtype=torch.float32, quantization="none", blocks=32):
-        return load_runner(
-            folder, blocks, dtype, triton_kernels(read_spec(folder), device, dtype), quantization
-        )
+    def load(folder, dtype=torch.float32, quantization="none", blocks=32, **changes):
+        kernels = triton_kernels(read_spec(folder), device, dtype)
+        return load_runner(folder, blocks, dtype, kernels, quantization, **changes)
 
     return load
 

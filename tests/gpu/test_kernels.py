@@ -7,10 +7,13 @@ from engine.execution.loading import choose_kernels
 from engine.kernels.attention import reference
 from engine.kernels.attention.backend import HND
 from engine.kernels.attention.metadata import Bucket
-from engine.kernels.checks import KernelCheck, failed_checks
+from engine.kernels.checks import Coding, KernelCheck, failed_checks
+from engine.kernels.fp8 import to_fp8
+from engine.kernels.linear.quantized import Code
 from engine.kernels.reference import ReferenceKernels
 from engine.models.spec import ModelSpec
 from tests.support.models import triton_kernels
+from tests.support.quantized import CODINGS, hard_for_fp8
 
 MIXED = [(0, 1), (15, 1), (16, 1), (0, 16), (15, 2), (32, 1), (7, 57), (64, 65)]
 
@@ -37,9 +40,41 @@ def test_norm_gate_and_residual(trial, width):
 
 @pytest.mark.parametrize("rows", [1, 16, 17, 64, 65])
 def test_int8_weights(trial, monkeypatch, rows):
-    monkeypatch.setattr("engine.kernels.cuda.int8._WIDENED_VALUES", 32 * 200)
-    trial().projection(200, 40, normed=True, gated=True, quantization="int8", rows=rows)
-    trial().projection(128, 33, added=True, quantization="int8", rows=rows)
+    monkeypatch.setattr("engine.kernels.cuda.quantized._WIDENED_VALUES", 32 * 200)
+    trial().projection(200, 40, normed=True, gated=True, coding=Coding(Code.INT8), rows=rows)
+    trial().projection(128, 33, added=True, coding=Coding(Code.INT8), rows=rows)
+
+
+@pytest.mark.parametrize("name", CODINGS)
+def test_quantised_weights_and_experts(trial, name):
+    coding = CODINGS[name]
+    for rows in (3, 65):
+        trial().projection(3 * (coding.group_size or 64), 40, coding=coding, rows=rows)
+    if coding.group_size <= 32:
+        trial().experts(tokens=3, experts=3, coding=coding)
+
+
+@pytest.mark.parametrize("form", [{"normed": True, "gated": True, "rows": 9}, {"added": True, "rows": 140}])
+def test_adapters_in_one_step(trial, form):
+    trial().projection(136, 72, adapted=True, **form)
+
+
+def test_fp8_kv(device, dtype):
+    spec = replace(spec_of(3, 1, 16), fp8_kv=True)
+    KernelCheck(triton_kernels(spec, device, dtype), spec, dtype).attention([(200, 1), (7, 20)])
+    spec = replace(spec_of(4, 1, 24), latent_rank=32, fp8_kv=True)
+    KernelCheck(triton_kernels(spec, device, dtype), spec, dtype).latent_attention([(70, 1), (13, 6)])
+
+
+def test_kv_is_rounded_to_fp8_as_torch_does(device):
+    from engine.kernels.cuda.rope import rotate_and_store
+
+    values = hard_for_fp8().view(-1, 1, 64)
+    qkv = values.expand(-1, 3, -1).flatten(1).contiguous().to(device)
+    no_rotation = torch.tensor([1.0] * 32 + [0.0] * 32).repeat(len(qkv), 1).to(device)
+    stored = torch.zeros(2, 1, 1, 16 * 64, dtype=torch.uint8, device=device)
+    rotate_and_store(qkv, no_rotation, torch.arange(len(qkv), device=device), *stored, None, (1.0, 1.0))
+    assert torch.equal(stored[1].cpu().flatten(), to_fp8(values).flatten())
 
 
 @pytest.mark.parametrize("shape", [(9, 3, 64), (7, 1, 128), (4, 4, 128), (10, 2, 80), (20, 1, 64)])
@@ -89,9 +124,9 @@ def test_latent_attention(device, dtype, heads, rank, rope):
     )
 
 
-@pytest.mark.parametrize(("tokens", "quantization"), [(1, "none"), (30, "int8"), (150, "none")])
-def test_experts(trial, tokens, quantization):
-    trial().experts(tokens, quantization=quantization)
+@pytest.mark.parametrize(("tokens", "coding"), [(1, None), (30, Coding(Code.INT8)), (150, None)])
+def test_experts(trial, tokens, coding):
+    trial().experts(tokens, coding=coding)
 
 
 def test_a_step_padded_to_a_larger_bucket(trial):

@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[2]
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # The most that one program may use.
 # Every architecture compiles the commonest shape. TWINPOOL_TEST_ALL_SHAPES=1 gives each of them all shapes.
 ALL_SHAPES = os.environ.get("TWINPOOL_TEST_ALL_SHAPES") == "1"
-FURTHER_CASES = {86: ["gemma-float32", "gemma", "latent"], 90: ["small", "gemma"]}
+FURTHER_CASES = {80: ["fp8-kv"], 86: ["gemma-float32", "gemma", "latent"], 90: ["small", "gemma"]}
 
 
 def run(*arguments):

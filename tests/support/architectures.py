@@ -88,7 +88,7 @@ def hand_off(model, request, blocks=256):
     ends = []
     for role in ("prefill", "decode"):
         cache = KVCache(model.spec, blocks, torch.float32, model.kernels.device)
-        cache.storage.fill_(float("nan"))
+        cache.storage.fill_(0x7F if model.spec.fp8_kv else float("nan"))
         packer = Packer(cache.storage, model.kernels, model.spec.kv_layout, range(model.spec.layers))
         ends.append(
             (Bench(role, Runner(model, cache), kv_blocks=blocks, max_batch_prefill_tokens=37), packer)

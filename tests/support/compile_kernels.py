@@ -19,14 +19,17 @@ from triton.runtime import JITFunction
 from engine.execution.kv_cache import KVCache
 from engine.kernels.attention.backend import AttentionLayer
 from engine.kernels.attention.synthetic import SyntheticStep
+from engine.kernels.cuda import scaled_mm
 from engine.kernels.cuda.attention import TritonAttention
 from engine.kernels.cuda.kernels import TritonKernels
 from engine.kernels.cuda.tiles import Architecture
 from engine.kernels.experts import Routing
 from engine.kernels.interface import HeadNorms, Norm
-from engine.kernels.linear.int8 import Int8Linear, Int8Weight
+from engine.kernels.linear.quantized import Code, QuantizedWeight
+from engine.kernels.linear.rounding import quantize
 from engine.kernels.linear.unquantized import FloatWeight
-from engine.models.spec import ModelSpec
+from engine.kernels.lora import LoraStack
+from engine.models.spec import LoraLimits, ModelSpec
 
 CPU = torch.device("cpu")
 POINTERS = {
@@ -36,6 +39,7 @@ POINTERS = {
     torch.int64: "*i64",
     torch.int32: "*i32",
     torch.int8: "*i8",
+    torch.uint8: "*u8",
 }
 # Type, heads, KV heads, head size, and whether there are head norms, a soft cap and sinks.
 CASES = {
@@ -43,6 +47,7 @@ CASES = {
     "gemma": (torch.bfloat16, 8, 4, 256, True),
     "small": (torch.float16, 9, 3, 64, True),
     "one-kv-head": (torch.bfloat16, 32, 1, 128, False),
+    "fp8-kv": (torch.bfloat16, 64, 8, 96, False),
     "latent": (torch.bfloat16, 128, 1, 288, False),  # DeepSeek V3.
     "gemma-4": (torch.bfloat16, 16, 2, 512, False),
     "odd": (torch.float32, 7, 1, 80, True),
@@ -93,18 +98,32 @@ def describe(binary):
 def launch_everything(capability, dtype, heads, kv_heads, dim, extras):
     spec = ModelSpec("llama", "", 1, 1, 1, heads, kv_heads, dim, 0.0, True, 1, (None,), ())
     spec = replace(spec, latent_rank=512) if dim == 288 else spec
+    spec = replace(spec, fp8_kv=heads == 64)
     kernels = TritonKernels(CPU, dtype, TritonAttention(spec, dtype, Architecture(capability, 132)))
     norm = Norm(torch.ones(dim, dtype=dtype), 1e-6)
     kernels.projection(FloatWeight(torch.ones(64, dim)), norm=norm, gated=True)(
         torch.ones(2, dim, dtype=dtype)
     )
-    int8 = kernels.projection(Int8Linear().from_float(torch.ones(64, dim)))
-    for rows in Int8Weight.warm_up_rows:
-        int8(torch.ones(rows, dim, dtype=dtype))
+    floats = FloatWeight(torch.ones(64, 256))
+    int4 = quantize(floats, "int4")
+    # Each case compiles one format, and the commonest one also has adapters.
+    weight = {
+        128: replace(int4, zeros=torch.ones(int4.scales.shape, dtype=torch.int8)),
+        256: replace(int4, code=Code.E2M1),
+        64: quantize(floats, "int8"),
+    }.get(dim, quantize(floats, "fp8"))
+    stack = LoraStack(LoraLimits(4, 16), 256, [32, 32], CPU, dtype) if dim == 128 else None
+    project = kernels.projection(weight, lora_stack=stack)
+    for rows in QuantizedWeight.warm_up_rows:
+        kernels.select_adapters(torch.ones(rows, dtype=torch.int64), 4)
+        project(torch.ones(rows, 256, dtype=dtype))
+    if stack:
+        x = torch.ones(4, 256, dtype=dtype)
+        scaled_mm._round_activations[(4, 2)](x, x.to(torch.uint8), x.float(), 4, 256, 128, 128)
 
-    experts = kernels.grouped_projection([FloatWeight(torch.ones(64, dim))] * 8)
-    for tokens in (2, 200):
-        experts(torch.ones(tokens, dim, dtype=dtype), Routing.of(torch.zeros(tokens, 1), 8))
+    for tokens, expert in ((2, weight), (200, floats)):
+        experts = kernels.grouped_projection([expert] * 8)
+        experts(torch.ones(tokens, 256, dtype=dtype), Routing.of(torch.zeros(tokens, 1), 8))
 
     def attention_only(qkv, attend):
         if spec.latent_rank:

@@ -1,6 +1,7 @@
 """The real model, tiny random ones, and transformers' answers for both."""
 
 import json
+from dataclasses import replace
 
 import torch
 import transformers
@@ -90,14 +91,18 @@ def triton_kernels(spec, device, dtype, multiprocessors=2):
     return TritonKernels(device, dtype, TritonAttention(spec, dtype, architecture))
 
 
-def load_runner(folder, blocks=128, dtype=torch.float32, kernels=None, quantization="none", backend="auto"):
-    spec = read_spec(folder, backend=backend)
+def load_runner(
+    folder, blocks=128, dtype=torch.float32, kernels=None, quantization="none", backend="auto", **changes
+):
+    spec = replace(read_spec(folder, backend=backend), **changes)
     kernels = kernels or choose_kernels(spec, CPU, dtype, 2, print)
     model = build_model(
         Shard(spec), Checkpoint(fetch_weights(str(folder))), kernels, quantization=quantization
     )
     cache = KVCache(spec, blocks, dtype, kernels.device)
-    cache.storage.fill_(float("nan"))  # So that reading a slot which was never written shows.
+    cache.storage.fill_(
+        0x7F if spec.fp8_kv else float("nan")
+    )  # So that reading a slot which was never written shows.
     return Runner(model, cache)
 
 

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -15,7 +15,16 @@ if TYPE_CHECKING:
     from engine.models.spec import ModelSpec
 
 _FORMAT = 1
-_SHOWN = ("revision", "hf_overrides", "model_impl", "dtype", "quantization", "max_model_len")
+_SHOWN = (
+    "revision",
+    "hf_overrides",
+    "model_impl",
+    "dtype",
+    "quantization",
+    "kv_cache_dtype",
+    "max_model_len",
+)
+_ROUNDED_BITS = {"int8": 8.0, "fp8": 8.0, "int4": 4.5}
 _PARALLEL = ("tensor_parallel_size", "pipeline_parallel_size")
 
 
@@ -61,18 +70,22 @@ def _examine(settings: Settings, findings: Findings) -> None:
     from engine.models import config, dummy, files
     from twinpool.serving.model import fit_to_workers
 
-    method = None
+    described = None
     if dummy.is_built_in(settings.model):
         spec = config.built_in_spec(settings.model.lower(), settings.hf_overrides)
     else:
         folder = files.fetch_description(settings.model, settings.revision, settings.download_dir)
         raw = config.read_config(folder, settings.hf_overrides)
-        findings.quantization = method = config.quantization_of(raw, folder)
+        if described := config.quantization_of(raw, folder):
+            findings.quantization = described["quant_method"]
         spec = config.spec_of(raw, settings.model_impl)
-    if settings.quantization != "none" and not method:
+    if settings.quantization in _ROUNDED_BITS and not described:
         findings.quantization = settings.quantization
-    _measure(spec, settings, findings)
-    config.refuse_quantized(method)
+    spec = replace(spec, fp8_kv=settings.kv_cache_dtype == "fp8")
+    try:
+        spec = replace(spec, quantized=config.stored_as(described))
+    finally:
+        _measure(spec, settings, findings)
     fit_to_workers(spec, settings)
 
 
@@ -82,7 +95,7 @@ def _measure(spec: "ModelSpec", settings: Settings, findings: Findings) -> None:
 
     is_wide = settings.dtype == "float32" or (settings.dtype == "auto" and settings.device == "cpu")
     value_bytes, layout = 4 if is_wide else 2, spec.kv_layout
-    block_bytes = spec.block_values * value_bytes
+    block_bytes = spec.block_values * spec.kv_value_bytes(value_bytes)
     length = min(settings.max_model_len or spec.context_length, spec.context_length)
     blocks = sum(blocks_for(min(length, window or length)) for window in layout.group_windows)
     state_bytes = layout.state_groups * spec.state_blocks(value_bytes) * block_bytes
@@ -90,25 +103,28 @@ def _measure(spec: "ModelSpec", settings: Settings, findings: Findings) -> None:
     findings.model_type = spec.family
     findings.backend = "transformers" if spec.transformers else "native"
     findings.context_length = length
-    findings.kv_bytes_per_token = spec.kv_values_per_token * value_bytes
+    findings.kv_bytes_per_token = spec.kv_values_per_token * spec.kv_value_bytes(value_bytes)
     findings.state_bytes_per_sequence = state_bytes
     findings.kv_bytes_at_context_length = blocks * block_bytes + state_bytes
-    layer_value_bytes = 1 if settings.quantization == "int8" else value_bytes
-    findings.weight_bytes = (
-        round(spec.layer_weights() * layer_value_bytes) + spec.embedding_weights * value_bytes
-    )
+    dense_bits = expert_bits = _ROUNDED_BITS.get(settings.quantization, 8 * value_bytes)
+    if spec.quantized:
+        dense_bits, expert_bits = spec.quantized.dense_bits, spec.quantized.expert_bits
+    dense = spec.layer_weights(tokens=0)
+    layer_bits = dense * dense_bits + (spec.layer_weights() - dense) * expert_bits
+    findings.weight_bytes = round(layer_bits / 8) + spec.embedding_weights * value_bytes
     findings.unbatched_modules = list(spec.transformers.unbatched) if spec.transformers else []
 
 
 def _as_text(findings: Findings) -> str:
     verdict = "would be served" if findings.served else f"would not be served: {findings.reason}"
-    is_quantised = findings.quantization not in (None, "int8")
     rows = {
         "model type": findings.model_type,
         "back end": findings.backend,
         "one sequence at a time": ", ".join(findings.unbatched_modules),
         "quantization": findings.quantization,
-        "weights, unquantised" if is_quantised else "weights": _size(findings.weight_bytes),
+        "weights, at least" if findings.quantization and findings.served else "weights": _size(
+            findings.weight_bytes
+        ),
         "KV for each token": _size(findings.kv_bytes_per_token),
         "state for each sequence": _size(findings.state_bytes_per_sequence),
         f"a sequence of {findings.context_length or 0:,} tokens": _size(findings.kv_bytes_at_context_length),

@@ -11,7 +11,7 @@ from engine.scheduling.request import Sample
 from twinpool import __version__
 from twinpool.errors import RequestError
 from twinpool.frontends.http.exchange import ApiFormat, Events, EventStream
-from twinpool.frontends.openai.translation import encode
+from twinpool.frontends.openai.translation import encode, require_model
 from twinpool.serving.admission import RequestContext
 from twinpool.serving.choices import Delta
 from twinpool.serving.options import (
@@ -36,7 +36,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "typical_p": (1,),
     "watermark": (False,),
-    "adapter_id": (),
 }
 
 
@@ -73,6 +72,7 @@ class Parameters(LenientIntegers):
     decoder_input_details: bool | None = None
     top_n_tokens: TopLogprobs | None = None
     grammar: Grammar | None = None
+    adapter_id: str | None = None
 
 
 class Body(Json):
@@ -145,6 +145,7 @@ def translate(
         default_max_tokens=_DEFAULT_NEW_TOKENS,
         grammar=write_grammar(options.structured_outputs),
         grammar_param="grammar",
+        adapter=require_model(model, validator, parameters.adapter_id),
     )
     reply_options = ReplyOptions(
         stream=bool(streamed),

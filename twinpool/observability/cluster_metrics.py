@@ -1,5 +1,6 @@
 """The Prometheus metrics that are read from a snapshot of the cluster, at each scrape."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import get_args
@@ -75,6 +76,17 @@ def _gateway_gauges(snapshot: ClusterSnapshot) -> Iterator[Metric]:
     yield GaugeMetricFamily("vllm:num_requests_running", "Requests whose prefill has begun.", running)
     yield GaugeMetricFamily("vllm:num_requests_waiting", "Requests that are not running.", waiting)
     yield GaugeMetricFamily("vllm:kv_cache_usage_perc", "KV usage of the workers that decode, 0 to 1.", usage)
+    if snapshot.adapter_slots:
+        labels = {
+            "max_lora": str(snapshot.adapter_slots),
+            "running_lora_adapters": ",".join(snapshot.adapters),
+            "waiting_lora_adapters": "",
+        }
+        family = GaugeMetricFamily(
+            "vllm:lora_requests_info", "The adapters that are loaded.", labels=list(labels)
+        )
+        family.add_metric(list(labels.values()), time.time())  # A gateway reads the latest series.
+        yield family
 
 
 def _counter(name: str, text: str, label: str, values: dict[str, int]) -> Metric:

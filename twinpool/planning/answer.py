@@ -55,7 +55,7 @@ class Answer:
             question.engine_config.quantization != "none"
             and not question.profile_of(best.deployment).measured
         ):
-            notes.append("the costs are those of 16-bit weights; `twinpool profile` measures int8")
+            notes.append("the costs are those of 16-bit weights; `twinpool profile` measures narrower ones")
         if best.goodput_rps == 0:
             notes.append("no layout meets the SLOs at any rate; the figures are of a nearly idle cluster")
         tokens_per_s = best.rate_rps * question.workload.mean_tokens[1]

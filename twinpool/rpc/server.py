@@ -15,7 +15,7 @@ from grpc_reflection.v1alpha import reflection
 from engine.errors import SetupError
 from engine.scheduling.request import Sample
 from twinpool.errors import RequestError
-from twinpool.frontends.openai.translation import require_model, translate_plain
+from twinpool.frontends.openai.translation import translate_plain
 from twinpool.rpc import twinpool_pb2 as proto
 from twinpool.serving.admission import RequestContext, request_id
 from twinpool.serving.choices import Delta
@@ -170,7 +170,6 @@ def _translate(model: "Model", validator: Validator, body: bytes) -> Translation
         message = proto.GenerateRequest.FromString(body)
     except DecodeError as error:
         raise RequestError(f"The request cannot be decoded: {error}.") from None
-    require_model(model, message.model)
     if sum(map(bool, (message.prompt, message.token_ids, message.messages))) != 1:
         raise RequestError("Give exactly one of prompt, token_ids and messages.")
     lists = (message.token_ids, message.messages, message.logit_bias, message.stop, message.stop_token_ids)

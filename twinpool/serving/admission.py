@@ -24,6 +24,7 @@ class RequestContext:
     route: str
     id: str
     tenant: bytes = b""  # The hash of its API key. Cached prefixes are shared only within a tenant.
+    adapter: str | None = None
     arrived_s: float = field(default_factory=time.monotonic)
     status: int = 499  # "Client closed request", unless it ends in another way.
     code: str | None = None

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,11 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from cluster.topology import TopologyConfig
 from engine.errors import SetupError, first_line
+from engine.models.adapters.files import largest_rank
 from engine.models.config import built_in_spec, read_spec
 from engine.models.dummy import is_built_in
 from engine.models.files import ADAPTER_CONFIG, fetch_description, fetch_tokenizer, is_folder
-from engine.models.spec import ModelSpec
+from engine.models.spec import LoraLimits, ModelSpec
 from engine.sampling.grammars import Grammars
 from twinpool.errors import RequestError
 from twinpool.serving.options import Options
@@ -25,6 +26,7 @@ from twinpool.text.tokenizer import Tokenizer
 
 log = logging.getLogger("twinpool")
 
+_SPARE_ADAPTER_SLOTS, _LEAST_LORA_RANK = 4, 16
 _SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 # Keys of generation_config.json that change what transformers generates, and that nothing here reads.
 _UNREAD_GENERATION_KEYS = (
@@ -53,6 +55,7 @@ class Model:
     sampling_defaults: dict[str, float]
     tokenizer_source: str | None = None  # A folder or a hub name, if the tokenizer is not the model's own.
     tokenizer_commit: str | None = None
+    download_dir: str | None = None
 
 
 def describe_model(settings: Settings) -> Model:
@@ -73,9 +76,13 @@ def describe_model(settings: Settings) -> Model:
             "%s runs one sequence at a time, so many streams or a long context will be slow",
             " and ".join(spec.transformers.unbatched),
         )
+    if spec.quantized and settings.quantization in ("int8", "int4"):
+        log.warning("--quantization is not applied, since the checkpoint is already quantised")
     generation_config = _read_generation_config(folder) if folder else {}
     if folder and (folder / ADAPTER_CONFIG).exists():
-        log.warning("%s has a LoRA adapter beside its weights, which is not applied", settings.model)
+        log.warning(
+            "%s has a LoRA adapter beside its weights, which only --lora-modules applies", settings.model
+        )
     tokenizer_folder, tokenizer_source, tokenizer_commit = folder, None, None
     if settings.tokenizer and settings.tokenizer != settings.model:
         tokenizer_folder = fetch_tokenizer(settings.tokenizer, download_dir=settings.download_dir)
@@ -100,6 +107,7 @@ def describe_model(settings: Settings) -> Model:
         _sampling_defaults(generation_config) if settings.model_sampling_defaults else {},
         tokenizer_source,
         tokenizer_commit,
+        settings.download_dir,
     )
 
 
@@ -114,6 +122,13 @@ def fetch_spec(settings: Settings) -> tuple[Path | None, ModelSpec]:
 def fit_to_workers(spec: ModelSpec, settings: Settings) -> ModelSpec:
     """The spec for workers of the settings' shapes. Raises if they could not serve it, or not rightly."""
     parallels = [settings.part(TopologyConfig).parallel(role) for role in ("prefill", "decode")]
+    if settings.quantization == "checkpoint" and not spec.quantized:
+        raise SetupError("--quantization names a checkpoint's format, but the checkpoint is not quantised")
+    spec = replace(spec, fp8_kv=settings.kv_cache_dtype == "fp8", lora=_lora_limits(settings))
+    if spec.fp8_kv and spec.transformers and spec.transformers.unbatched:
+        raise SetupError(
+            f"{spec.transformers.unbatched[0]} cannot keep its KV in FP8; leave out --kv-cache-dtype"
+        )
     for parallel in parallels:
         parallel.check(spec)
     if spec.transformers:
@@ -121,6 +136,14 @@ def fit_to_workers(spec: ModelSpec, settings: Settings) -> ModelSpec:
 
         verify(spec, parallels)
     return spec.for_tensor_sizes(*(parallel.tensor for parallel in parallels))
+
+
+def _lora_limits(settings: Settings) -> LoraLimits | None:
+    if not settings.serves_adapters:
+        return None
+    ranks = [largest_rank(source, settings.download_dir) for source in settings.adapters.values()]
+    slots = max(len(ranks), settings.max_loras or len(ranks) + _SPARE_ADAPTER_SLOTS)
+    return LoraLimits(slots, settings.max_lora_rank or max([_LEAST_LORA_RANK, *ranks]))
 
 
 def _read_chat_template(given: str) -> str:

@@ -82,7 +82,12 @@ class Service:
         model, length = self.model, self.cluster.max_model_len
         longest = self.service_config.max_input_tokens or length - 1
         return Validator(
-            model.spec.vocab_size, length, longest, model.tokenizer.eos_token_ids, model.sampling_defaults
+            model.spec.vocab_size,
+            length,
+            longest,
+            model.tokenizer.eos_token_ids,
+            model.sampling_defaults,
+            self.cluster.adapters,
         )
 
     def describe(self) -> dict[str, Any]:
@@ -91,6 +96,7 @@ class Service:
         return {
             "model": self.model.names[0],
             **cluster_json(cluster.snapshot()),
+            "adapters": list(cluster.adapters),
             "targets": slos,
             "recent": self.history.recent_times(),
             "failures": dict(self.history.failures),
@@ -150,6 +156,7 @@ class Service:
             async with self._deadline(context, validated.options.timeout_s):
                 await self.offloader.check_grammar(grammar, grammar_param)
         context.prompt_tokens = sum(len(each.prompt) for each in validated.requests[:: validated.n])
+        context.adapter = validated.adapter.name if validated.adapter else None
         context.has_prompt_logprobs = validated.options.prompt_logprobs is not None
         self.history.add(context, len(validated.requests))
         if self._refuses_early and validated.requests[0].priority >= 0:  # Urgent ones skip the queue.

@@ -6,7 +6,7 @@ import struct
 from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
-from engine.scheduling.request import LogitsProcessing, Request, SamplingParams
+from engine.scheduling.request import Adapter, LogitsProcessing, Request, SamplingParams
 from twinpool.errors import RequestError
 from twinpool.serving.options import MAX_CHOICES, Options
 from twinpool.text.parsing.output import OutputConfig
@@ -30,6 +30,7 @@ class GenerationRequest:
     grammar: str = ""
     grammar_param: str = "structured_outputs"
     output: OutputConfig = field(default_factory=OutputConfig)
+    adapter: Adapter | None = None
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class ValidatedRequest:
     requests: list[Request]  # One for each choice: all of the first prompt's, then the next one's.
     options: Options
     output: OutputConfig
+    adapter: Adapter | None = None
 
     @property
     def n(self) -> int:
@@ -60,6 +62,7 @@ class Validator:
     max_input_tokens: int
     eos_token_ids: tuple[int, ...]
     sampling_defaults: dict[str, float]
+    adapters: dict[str, Adapter] = field(default_factory=dict)
 
     def check(self, request: GenerationRequest, tenant: bytes) -> ValidatedRequest:
         unset = {
@@ -90,7 +93,7 @@ class Validator:
             logits_processing=self._logits_processing(options, request.grammar),
         )
         salt = tenant + (options.cache_salt or "").encode(errors="backslashreplace")
-        requests = []
+        requests, adapter = [], request.adapter
         for prompt in request.prompts:
             engine_request = Request(
                 tuple(prompt),
@@ -99,12 +102,14 @@ class Validator:
                 priority=options.priority or 0,
                 cache_salt=salt,
                 prompt_logprobs=options.prompt_logprobs,
+                adapter_slot=adapter.slot if adapter else 0,
+                extra_keys=(adapter.key,) if adapter else (),
             )
             requests += [
                 replace(engine_request, sampling=replace(sampling, seed=_seed(options.seed, index)))
                 for index in range(n)
             ]
-        return ValidatedRequest(requests, options, request.output)
+        return ValidatedRequest(requests, options, request.output, adapter)
 
     def check_token_ids(self, token_ids: list[int], param: str) -> None:
         for token_id in (min(token_ids), max(token_ids)) if token_ids else ():

@@ -12,6 +12,7 @@ from twinpool.settings.value_types import (
     Count,
     Fraction,
     JsonObject,
+    NamedAdapters,
     Names,
     Origins,
     PathPrefix,
@@ -47,8 +48,26 @@ _DTYPE_NAMES = {
     "fp32": "float32",
 }
 _LOAD_FORMAT_NAMES = dict.fromkeys(("auto", "hf", "fastsafetensors"), "safetensors")
+_Quantization = Literal["none", "int8", "fp8", "int4", "checkpoint"]
+# Other servers are told a checkpoint's format, or a kernel for it.
+_QUANTIZATION_NAMES = dict.fromkeys(
+    (
+        *(
+            "awq",
+            "awq_marlin",
+            "gptq",
+            "gptq_marlin",
+            "moe_wna16",
+            "compressed-tensors",
+            "compressed_tensors",
+        ),
+        *("modelopt", "modelopt_fp4", "modelopt_fp8", "mxfp4", "fbgemm_fp8", "w8a8_fp8"),
+    ),
+    "checkpoint",
+)
 
 _MODEL = "Model"
+_ADAPTERS = "LoRA adapters"
 _SERVER = "Server"
 _TEXT = "Text"
 _CLUSTER = "Workers"
@@ -89,6 +108,21 @@ class Settings(BaseModel):
         also=("huggingface_hub_cache",),
     )] = None
 
+    lora_modules: Annotated[NamedAdapters, About(
+        _ADAPTERS, "Adapters to serve, each as NAME=PATH, with a folder or a hub name. A request gives "
+        "NAME as its model.", "none", also=("lora_paths", "lora_adapters"),
+    )] = ()
+    enable_lora: Annotated[bool | None, About(
+        _ADAPTERS, "Keep room for adapters that are added while serving.", "on with any flag of this group",
+    )] = None
+    max_loras: Annotated[Ranks | None, About(
+        _ADAPTERS, "The most adapters at a time. Every worker keeps memory for all of them. It is raised to "
+        "the number of --lora-modules.", "four more than --lora-modules", also=("max_loras_per_batch",),
+    )] = None
+    max_lora_rank: Annotated[Annotated[int, Field(ge=1, le=1024)] | None, About(
+        _ADAPTERS, "The largest rank of an adapter.", "that of --lora-modules, and at least 16",
+    )] = None
+
     host: Annotated[Text, About(_SERVER, "The address to listen on.", also=("hostname",))] = "127.0.0.1"
     port: Annotated[Port, About(_SERVER, "The port to listen on. 0 takes a free one.", also=("p",))] = 8000
     grpc_port: Annotated[Port | None, About(
@@ -117,7 +151,8 @@ class Settings(BaseModel):
         secret=True,
     )] = ()
     admin_key: Annotated[Names, Field(repr=False), About(
-        _SERVER, "Keys that may also add, drain and re-role workers. Also read from TWINPOOL_ADMIN_KEY.",
+        _SERVER, "Keys that may also add, drain and re-role workers, and add and remove adapters. "
+        "Also read from TWINPOOL_ADMIN_KEY.",
         "nobody may", secret=True,
     )] = ()
     served_model_name: Annotated[Names, About(
@@ -187,10 +222,13 @@ class Settings(BaseModel):
         "AMD's from Zen 4 on multiply bfloat16 as it is, and faster. auto is float32 on a CPU and 16 bits on "
         "a GPU.",
     )] = "auto"
-    quantization: Annotated[Literal["none", "int8"], one_of(), About(
-        _CLUSTER, "int8 rounds the weights as they are loaded, which halves their memory and speeds up small "
-        "batches.", also=("q",),
+    quantization: Annotated[_Quantization, one_of(_QUANTIZATION_NAMES), About(
+        _CLUSTER, "int8, fp8 and int4 round the weights as they are loaded, which saves memory and speeds up "
+        "small batches. A quantised checkpoint is served as it is; `checkpoint` insists on one.", also=("q",),
     )] = "none"
+    kv_cache_dtype: Annotated[Literal["auto", "fp8"], one_of({"fp8_e4m3": "fp8", "fp8_e4m3fn": "fp8"}), About(
+        _CLUSTER, "fp8 keeps one byte for each value of KV, in the pool and in transfers. auto is --dtype.",
+    )] = "auto"
     load_format: Annotated[Literal["safetensors", "dummy"], one_of(_LOAD_FORMAT_NAMES), About(
         _CLUSTER, "dummy makes random weights, for measuring speed. MODEL may then also be a built-in shape: "
         "llama-3.1-8b, llama-3.1-70b or qwen3-0.6b.",
@@ -357,6 +395,7 @@ class Settings(BaseModel):
             raise ValueError("--mode disaggregated needs a worker in each pool, but --workers is 1")
         self._check_elastic()
         self._check_shapes()
+        self._check_adapters()
         if self.grpc_port and self.grpc_port == self.port:
             raise ValueError(f"--port and --grpc-port are both {self.port}")
         if self.ssl_keyfile and not self.ssl_certfile:
@@ -389,6 +428,22 @@ class Settings(BaseModel):
             if given and topology.shapes_differ:
                 shapes = f"{topology.parallel('prefill')} and {topology.parallel('decode')}"
                 raise ValueError(f"{cannot} needs one shape of worker, but the pools' are {shapes}")
+
+    def _check_adapters(self) -> None:
+        if len(self.adapters) < len(self.lora_modules):
+            raise ValueError("--lora-modules gives one name twice")
+        if self.lora_modules and self.enable_lora is False:
+            raise ValueError("--lora-modules cannot go with --no-enable-lora")
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        """The source of each, by its name."""
+        return dict(each.split("=", 1) for each in self.lora_modules)
+
+    @property
+    def serves_adapters(self) -> bool:
+        by_default = bool(self.lora_modules or self.max_loras or self.max_lora_rank)
+        return by_default if self.enable_lora is None else self.enable_lora
 
     @property
     def model_names(self) -> tuple[str, ...]:

@@ -68,7 +68,6 @@ _NO_COMPILER = "leave it out; nothing is compiled with torch, and --enforce-eage
 _SCHEDULER = "leave it out; steps are sized to meet --itl-slo-ms, and requests go by their `priority`"
 _POOLS = "use `--mode disaggregated`, once for both pools; Twinpool moves the KV itself"
 _NODES = "leave it out; for several nodes, start Twinpool once, with RAY_ADDRESS set"
-_LORA = "leave it out, and merge the adapter into its base model; LoRA is not supported"
 _EXPERTS = "leave it out; --tensor-parallel-size divides each expert among the ranks"
 _IMAGES = "leave it out; only text is served"
 _HOST_MEMORY = "leave it out; weights and KV stay on the device, and a preempted request is recomputed"
@@ -88,7 +87,7 @@ OTHER_FLAGS: dict[str, OtherFlag] = {
         "enable_priority_scheduling",
         _ALREADY,
     ),
-    **_each("allowed_methods allowed_headers", _ANY_VALUE),
+    **_each("allowed_methods allowed_headers max_cpu_loras", _ANY_VALUE),
     # With `true`, TGI takes every GPU unless --num-shard is given. Here that flag decides.
     "sharded": _choice({"true": {}, "false": {}}, "it should be true or false"),
     "usage_stats": _only("off", advice=_NO_STATS),
@@ -96,7 +95,6 @@ OTHER_FLAGS: dict[str, OtherFlag] = {
     "config_format": _only("auto", "hf", advice="leave it out; the model is read from config.json"),
     "block_size": _only("16", advice="leave it out; a block has 16 tokens"),
     "page_size": _only("16", advice="leave it out; a block has 16 tokens"),
-    "kv_cache_dtype": _only("auto", advice="leave it out; the KV cache has the type of --dtype"),
     "scheduling_policy": _only("fcfs", "priority", advice=_SCHEDULER),
     "schedule_policy": _only("fcfs", advice=_SCHEDULER),
     "stream_interval": _only("1", advice="leave it out; each token is sent at once"),
@@ -121,7 +119,9 @@ OTHER_FLAGS: dict[str, OtherFlag] = {
         "put generation_config.json in the model's folder, and then leave it out",
     ),
     "quantize": _choice(
-        {"eetq": {"quantization": "int8"}}, "use `--quantization int8`, on a checkpoint that is not quantised"
+        {"eetq": {"quantization": "int8"}, "fp8": {"quantization": "fp8"}}
+        | {name: {"quantization": "checkpoint"} for name in ("awq", "gptq", "marlin", "compressed-tensors")},
+        "use `--quantization int8` or `int4`, on a checkpoint that is not quantised",
     ),
     "rope_scaling": _config_override("rope_scaling"),
     "rope_theta": _config_override("rope_theta"),
@@ -176,11 +176,6 @@ OTHER_FLAGS: dict[str, OtherFlag] = {
     **_each(
         "speculative_num_steps speculative_eagle_topk speculative_num_draft_tokens ngram_prompt_lookup_max",
         _only(advice="leave it out; --speculative-tokens is the only setting of speculation"),
-    ),
-    "enable_lora": _switch(on=_LORA),
-    **_each(
-        "lora_modules lora_paths lora_adapters max_loras max_lora_rank max_cpu_loras max_loras_per_batch",
-        _only(advice=_LORA),
     ),
     **_each("enable_expert_parallel enable_ep_moe enable_eplb enable_dp_attention", _switch(on=_EXPERTS)),
     **_each(

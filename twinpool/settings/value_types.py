@@ -68,6 +68,26 @@ def _as_path_prefix(text: str) -> str:
     return "".join(f"/{segment}" for segment in text.split("/") if segment)
 
 
+def _split_adapters(text: str) -> list[str]:
+    """At commas, but not inside vLLM's JSON objects."""
+    return re.findall(r"\{[^{}]*\}|[^,\s][^,]*", text)
+
+
+def _as_named_adapter(given: Any) -> Any:
+    """NAME=PATH. As in TGI, a path alone is also the name."""
+    if isinstance(given, str) and given.lstrip().startswith("{"):
+        given = _parse_json(given)
+    if isinstance(given, dict):
+        given = f"{given.get('name', '')}={given.get('path', '')}"
+    if not isinstance(given, str):
+        return given
+    name, equals, path = map(str.strip, given.partition("="))
+    if not re.fullmatch(ADAPTER_NAME, name) or (equals and not path):
+        raise ValueError("it should be NAME=PATH, with a name of letters, digits and . _ : / @ + -")
+    return f"{name}={path or name}"
+
+
+ADAPTER_NAME = r"[A-Za-z0-9._:/@+-]{1,200}"
 WITH_MULTIPLES = _on_text(_expand_multiple)
 UNSET_IF_AUTO = _on_text(lambda text: None if text.lower() in ("auto", "-1") else text)
 
@@ -84,3 +104,6 @@ PathPrefix = Annotated[str, AfterValidator(_as_path_prefix)]
 _Item = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 Names = Annotated[tuple[_Item, ...], _on_text(lambda text: text.split(","))]
 Origins = Annotated[tuple[Annotated[_Item, AfterValidator(_as_browsers_send)], ...], _on_text(_split_origins)]
+NamedAdapters = Annotated[
+    tuple[Annotated[str, BeforeValidator(_as_named_adapter)], ...], _on_text(_split_adapters)
+]

@@ -8,6 +8,7 @@ import torch
 
 from engine.execution.kv_cache import KVCache
 from engine.kernels.attention.metadata import AttentionMetadata, Bucket, Chunks, IntArray
+from engine.kernels.fp8 import narrow
 from engine.platforms.device import to_device
 from engine.scheduling.blocks import BLOCK_SIZE
 
@@ -45,6 +46,7 @@ class AttentionLayer:
     soft_cap: float | None = None  # A scaled score s becomes soft_cap * tanh(s / soft_cap).
     sinks: torch.Tensor | None = None  # [heads], float32: a further score in each softmax, with no value.
     chunked: bool = False  # Windows do not slide, but begin at multiples of their size, as in Llama 4.
+    kv_scales: tuple[float, float] = (1.0, 1.0)  # Keys and values are stored divided by these, to suit FP8.
 
     def scale_for(self, head_dim: int) -> float:
         return head_dim**-0.5 if self.scale is None else self.scale
@@ -87,8 +89,8 @@ class AttentionBackend(ABC):
         keys, values = self.layout.views(cache.storage[:, layer.index])
         slots = metadata.slots[layer.group]
         blocks, offsets = slots // self.layout.block_size, slots % self.layout.block_size
-        keys[blocks, :, offsets] = key.to(keys.dtype)
-        values[blocks, :, offsets] = value.to(values.dtype)
+        keys[blocks, :, offsets] = narrow(key / layer.kv_scales[0], keys.dtype)
+        values[blocks, :, offsets] = narrow(value / layer.kv_scales[1], values.dtype)
 
     @abstractmethod
     def attend(

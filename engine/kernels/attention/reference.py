@@ -8,6 +8,7 @@ from torch.nn import functional
 from engine.execution.kv_cache import KVCache
 from engine.kernels.attention.backend import AttentionBackend, AttentionLayer, BlockLayout
 from engine.kernels.attention.metadata import AttentionMetadata, Bucket, Chunks, IntArray
+from engine.kernels.fp8 import widen
 
 _QUERY_TOKENS = 256  # Queries attend this many at a time, which bounds the score matrix.
 
@@ -58,7 +59,9 @@ def _attend(
     first_seen = positions // window * window if layer.chunked else positions - window + 1
     visible = (context <= positions) & (context >= first_seen)
     by_token = (query, keys[blocks, :, offsets], values[blocks, :, offsets])
-    q, k, v = (each.to(query.dtype).transpose(0, 1) for each in by_token)
+    q, k, v = (widen(each, query.dtype).transpose(0, 1) for each in by_token)
+    if layer.kv_scales != (1, 1):
+        k, v = k * layer.kv_scales[0], v * layer.kv_scales[1]
     if latent_rank:
         k, v = torch.cat((k, v), -1), torch.cat((k[..., : latent_rank // 2], v[..., : latent_rank // 2]), -1)
     if layer.soft_cap is None and layer.sinks is None and not latent_rank:

@@ -24,7 +24,8 @@ _SCORES = _SPAN + PANEL_WIDTH  # Under a window a span may start at any block.
 _STORED_AT_ONCE = 8
 
 Step = tuple[Array, Array, Array, Array, Array, Array]  # What is the same for every layer; see `attention`.
-Weighing = tuple[int, float, float, Array]  # The window, the scale, the soft cap or 0, and any sinks.
+# The window, the scale, the soft cap or 0, any sinks, and what stored keys and values are multiplied by.
+Weighing = tuple[int, float, float, Array, float, float]
 Scratch = tuple[Array, Array, Array, Array]  # A thread's queries, sums, softmax state and scores.
 
 
@@ -58,6 +59,7 @@ def _rotate_and_store(
     values: Array,
     head_norms: Array,
     eps: float,
+    weighing: Weighing,
 ) -> None:
     """Rotates one token's queries and keys in place, and writes its keys and values to `slot`."""
     kv_heads, dim = keys.shape[1], keys.shape[2]
@@ -72,14 +74,15 @@ def _rotate_and_store(
             low, high = simd.load(qkv, start + d, like), simd.load(qkv, start + half + d, like)
             simd.store(qkv, start + d, low * cos - high * sin)
             simd.store(qkv, start + half + d, high * cos + low * sin)
+    per_key, per_value = np.float32(1 / weighing[4]), np.float32(1 / weighing[5])
     for head in range(kv_heads):
         base, within = (slot // BLOCK_SIZE * kv_heads + head) * BLOCK_SIZE * dim, slot % BLOCK_SIZE
         key, value = (heads + head) * dim, (heads + kv_heads + head) * dim
         for d in range(dim):
-            simd.store_one(keys, base + d * BLOCK_SIZE + within, qkv[token, key + d])
+            simd.store_one(keys, base + d * BLOCK_SIZE + within, qkv[token, key + d] * per_key)
         for d in range(0, dim, _HALF_VECTOR):
             vector = simd.load(qkv, token * qkv.shape[1] + value + d, like)
-            simd.store(values, base + within * dim + d, vector)
+            simd.store(values, base + within * dim + d, vector * per_value)
 
 
 @routine
@@ -192,7 +195,7 @@ def _run_task(
     scratch: Scratch,
 ) -> None:
     queries, sums, softmax, scores = scratch
-    window, scale, soft_cap, sinks = weighing
+    window, scale, soft_cap, sinks, key_scale, value_scale = weighing
     dim, wide, zero = keys.shape[2], sums.shape[1], simd.broadcast(0.0, BLOCK_SIZE)
     first_token, tokens, position = task[1], task[2], task[3]
     group = out.shape[1] // dim // keys.shape[1]
@@ -200,7 +203,7 @@ def _run_task(
     for row in range(rows):
         source = (first_token + row // group) * qkv.shape[1] + (head * group + row % group) * dim
         for d in range(0, dim, BLOCK_SIZE):
-            simd.store(queries, row * wide + d, simd.load(qkv, source + d, zero) * scale)
+            simd.store(queries, row * wide + d, simd.load(qkv, source + d, zero) * (scale * key_scale))
         for d in range(0, wide, BLOCK_SIZE):
             simd.store(sums, row * wide + d, zero)
         softmax[row, 0], softmax[row, 1] = -1e30, 0.0
@@ -215,7 +218,7 @@ def _run_task(
     for row in range(rows):
         target = (first_token + row // group) * out.shape[1] + (head * group + row % group) * dim
         for d in range(0, dim, BLOCK_SIZE):
-            simd.store(out, target + d, simd.load(sums, row * wide + d, zero) / softmax[row, 1])
+            simd.store(out, target + d, simd.load(sums, row * wide + d, zero) / softmax[row, 1] * value_scale)
 
 
 @allocator
@@ -252,7 +255,7 @@ def attend(
     while team.take(thread, -(-len(qkv) // _STORED_AT_ONCE), team.size(thread)):
         task = team.taken(thread)
         for row in range(task * _STORED_AT_ONCE, min((task + 1) * _STORED_AT_ONCE, len(qkv))):
-            _rotate_and_store(qkv, row, rope[row], slots[row], keys, values, head_norms, eps)
+            _rotate_and_store(qkv, row, rope[row], slots[row], keys, values, head_norms, eps, weighing)
     while team.take(thread, len(tasks) * kv_heads, 1):
         task = team.taken(thread)
         own = tasks[task // kv_heads]
@@ -270,6 +273,8 @@ def attention(
     scale: float,
     soft_cap: float,
     sinks: Array,
+    key_scale: float,
+    value_scale: float,
     out: Array,
     threads: int,
     # The rest is a `Step`.
@@ -284,7 +289,7 @@ def attention(
     for rank in prange(threads):
         scratch = new_scratch(len(qkv), out.shape[1] // keys.shape[3], keys)
         step = (rope, slots, tables, tasks, keys, values)
-        weighing = (window, scale, soft_cap, sinks)
+        weighing = (window, scale, soft_cap, sinks, key_scale, value_scale)
         attend(team.join(shared, rank), qkv, layer, kv_group, head_norms, eps, weighing, out, scratch, step)
 
 

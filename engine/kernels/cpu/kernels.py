@@ -8,7 +8,8 @@ a projection rounds its input to it.
 import torch  # isort: skip
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numba
 import numpy as np
@@ -17,13 +18,16 @@ from engine.execution.kv_cache import KVCache
 from engine.kernels.attention.backend import TRANSPOSED_KEYS, AttentionLayer
 from engine.kernels.attention.metadata import AttentionMetadata
 from engine.kernels.attention.reference import ReferenceAttention
-from engine.kernels.cpu import attention, matmul, simd
+from engine.kernels.cpu import attention, lora, matmul, quantized, simd
 from engine.kernels.cpu.graph import Attend, Call, Graph, Product
 from engine.kernels.cpu.norm import LANES
 from engine.kernels.cpu.simd import Array
 from engine.kernels.cpu.tiles import HAS_FAST_BFLOAT16, PANEL_WIDTH
-from engine.kernels.interface import Attention, HeadNorms, Layer, Norm, Projection
+from engine.kernels.interface import Attention, HeadNorms, Layer, Lookup, Norm, Projection
 from engine.kernels.linear.method import LinearWeight
+from engine.kernels.linear.quantized import Code, QuantizedWeight
+from engine.kernels.linear.unquantized import FloatWeight
+from engine.kernels.lora import LoraStack
 from engine.kernels.reference import ReferenceKernels
 from engine.platforms import host
 
@@ -31,6 +35,7 @@ _ARENA_BYTES = 64 << 20
 _SLAB_ROWS = 1024  # Whole groups of panels, of either width.
 _NOTHING = np.empty(0, np.float32)
 _NO_HEAD_NORMS = np.empty((0, 0), np.float32)
+_NO_ADAPTERS = np.empty((2, 0), np.int64)
 _NO_WINDOW = 1 << 30
 
 
@@ -46,39 +51,47 @@ class CpuKernels(ReferenceKernels):
         self._arena = host.allocate(0)
         self._graphs: dict[tuple[Layer, ...], Graph | None] = {}
         self._recording: list[Call] | None = None  # While it is set, calls are noted and not run.
+        self._rows_by_slot = _NO_ADAPTERS
 
-    def embeddings(self, weight: torch.Tensor) -> torch.Tensor:
-        return self._stored(weight).clone()
+    def embeddings(self, weight: torch.Tensor) -> Lookup:
+        return partial(self._stored(weight).clone().index_select, 0)
 
-    def projection(
+    def tied_embeddings(self, weight: torch.Tensor, norm: Norm) -> tuple[Lookup, Projection]:
+        """A token's row is gathered from the output layer's panels."""
+        stored = self._stored(weight)
+        packed = self._packed(FloatWeight(stored), None, norm, gated=False, lora_stack=None)
+        panels = torch.from_numpy(packed.panels.view(np.uint8)).view(stored.dtype)
+        lanes = torch.arange(PANEL_WIDTH)
+        if packed.panels.dtype == simd.BFLOAT16_PAIRS:
+            lanes = lanes.view(-1, 2).T.flatten()
+        by_lane = panels.unflatten(2, (PANEL_WIDTH, -1))  # The last dimension is 2 for `BFLOAT16_TERMS`.
+
+        def look_up(token_ids: torch.Tensor) -> torch.Tensor:
+            return by_lane[token_ids // PANEL_WIDTH, :, lanes[token_ids % PANEL_WIDTH]].flatten(1)
+
+        return look_up, self._product(packed, len(weight), matmul.STORE)
+
+    def select_adapters(self, slots: torch.Tensor, count: int) -> None:
+        self._rows_by_slot = lora.by_slot(slots.numpy())
+
+    def _projection(
         self,
         weight: LinearWeight,
-        bias: torch.Tensor | None = None,
-        norm: Norm | None = None,
-        gated: bool = False,
+        bias: torch.Tensor | None,
+        norm: Norm | None,
+        gated: bool,
+        lora_stack: LoraStack | None,
     ) -> Projection:
-        values, scales = weight.operands()
-        outputs = len(values) // 2 if gated else len(values)
-        affine = _NOTHING
-        if bias is not None or scales is not None:
-            factors = torch.ones(len(values)) if scales is None else scales
-            terms = torch.zeros(len(values)) if bias is None else bias.float()
-            affine = matmul.pack(torch.stack((factors, terms), 1).numpy(), gated).ravel()
-        packed = matmul.Weight(
-            panels=self._packed(self._stored(values) if values.is_floating_point() else values, gated),
-            affine=affine,
-            norm=norm.weight.float().numpy().copy() if norm else _NOTHING,
-            eps=float(norm.eps) if norm else 0.0,
-        )
-        plain_ending = matmul.GATE if gated else matmul.STORE
+        packed = self._packed(weight, bias, norm, gated, lora_stack)
+        return self._product(packed, weight.shape[0] // (1 + gated), matmul.GATE if gated else matmul.STORE)
 
+    def _product(self, packed: matmul.Weight, outputs: int, plain_ending: int) -> Projection:
         def project(x: torch.Tensor, add_to: torch.Tensor | None = None) -> torch.Tensor:
-            out = torch.empty(len(x), outputs) if add_to is None else add_to
+            out = torch.empty(x.shape[0], outputs) if add_to is None else add_to
             ending = plain_ending if add_to is None else matmul.ADD
             if self._recording is None:
-                matmul.matmul(
-                    x.numpy(), torch.empty_like(x).numpy(), packed, out.numpy(), ending, self._threads
-                )
+                adapters = self._rows_by_slot if packed.lora_stack.size else _NO_ADAPTERS
+                matmul.matmul(x.numpy(), packed, adapters, out.numpy(), ending, self._threads)
             else:
                 self._recording.append((Product(packed, ending), x, out))
             return out
@@ -112,9 +125,8 @@ class CpuKernels(ReferenceKernels):
             scale = 1 / math.sqrt(cache.spec.head_dim) if layer.scale is None else float(layer.scale)
             sinks = _NOTHING if layer.sinks is None else layer.sinks.numpy()
             norms, eps = _stacked(head_norms)
-            call = Attend(
-                layer.index, layer.group, norms, eps, window, scale, float(layer.soft_cap or 0), sinks
-            )
+            weighing = (window, scale, float(layer.soft_cap or 0), sinks, *layer.kv_scales)
+            call = Attend(layer.index, layer.group, norms, eps, *weighing)
             if self._recording is None:
                 attention.attention(qkv.numpy(), *call, out.numpy(), self._threads, *step)
             else:
@@ -123,7 +135,7 @@ class CpuKernels(ReferenceKernels):
 
         graph = self._graph(tuple(layers), hidden, attend) if replayable else None
         if graph:
-            graph.replay(hidden.numpy(), cache.spec.heads, self._threads, step)
+            graph.replay(hidden.numpy(), self._rows_by_slot, cache.spec.heads, self._threads, step)
         else:
             for layer in layers:
                 layer(hidden, attend)
@@ -148,19 +160,54 @@ class CpuKernels(ReferenceKernels):
         # Widening 16-bit weights in registers is exact, so float32 leaves them as they are.
         return weight if self._dtype == torch.float32 else weight.to(self._dtype)
 
-    def _packed(self, weight: torch.Tensor, gated: bool) -> Array:
-        """A slab at a time, since packing takes several times the memory of what it packs."""
+    def _packed(
+        self,
+        weight: LinearWeight,
+        bias: torch.Tensor | None,
+        norm: Norm | None,
+        gated: bool,
+        lora_stack: LoraStack | None,
+    ) -> matmul.Weight:
+        into_panels, outputs = partial(matmul.pack, gated=gated), weight.shape[0]
+
+        def pack(rows: torch.Tensor) -> Array:
+            slab = weight.rows(rows)
+            if not isinstance(slab, QuantizedWeight):
+                return into_panels(self._float_words(slab.dense()))
+            if slab.code == Code.INT8 and slab.scales is None:
+                return into_panels(slab.values.view(torch.int8).numpy())
+            return quantized.pack(slab, into_panels)
+
+        affine = _NOTHING
+        if bias is not None or isinstance(weight, QuantizedWeight):
+            factors = weight.row_scales if isinstance(weight, QuantizedWeight) else torch.ones(outputs)
+            terms = torch.zeros(outputs) if bias is None else bias.float()
+            affine = into_panels(torch.stack((factors, terms), 1).numpy()).ravel()
+        return matmul.Weight(
+            panels=self._in_slabs(pack, torch.arange(outputs).view(1 + gated, -1)),
+            coding=quantized.coding_of(weight) if isinstance(weight, QuantizedWeight) else 0,
+            affine=affine,
+            norm=norm.weight.float().numpy().copy() if norm else _NOTHING,
+            eps=float(norm.eps) if norm else 0.0,
+            lora_stack=lora.describe(lora_stack) if lora_stack else lora.NONE,
+        )
+
+    def _float_words(self, weight: torch.Tensor) -> Array:
+        weight = self._stored(weight)
         rounds = HAS_FAST_BFLOAT16 and self._dtype == weight.dtype == torch.bfloat16
         if rounds and not weight.shape[1] % LANES:
-            weight = weight.view(torch.int32)  # `BFLOAT16_TERMS`
-        sides = weight.unflatten(0, (1 + gated, -1))
+            weight = weight.contiguous().view(torch.int32)  # `BFLOAT16_TERMS`
+        return _bits(weight)
+
+    def _in_slabs(self, pack: Callable[[torch.Tensor], Array], sides: torch.Tensor) -> Array:
+        """Packs some rows of each side at a time, since packing takes several times their memory."""
         *whole, last = sides.split(_SLAB_ROWS, dim=1)
-        tail = matmul.pack(_bits(last.flatten(0, 1)), gated)
+        tail = pack(last.flatten())
         each = _SLAB_ROWS * len(sides) // PANEL_WIDTH
         panels = self._allocate((len(whole) * each + len(tail)) * tail[0].nbytes).view(tail.dtype)
         panels = panels.reshape(-1, *tail.shape[1:])
         for index, slab in enumerate(whole):
-            panels[index * each :][:each] = matmul.pack(_bits(slab.flatten(0, 1)), gated)
+            panels[index * each :][:each] = pack(slab.flatten())
         panels[-len(tail) :] = tail
         return panels
 

@@ -4,7 +4,7 @@ All but the bfloat16 dot product is LLVM's portable vector code: one 16-lane vec
 register, two AVX2 registers or four NEON registers. A *tile* is a tuple of vectors, one for each row.
 
 Arrays are addressed by flat offset and are not bounds-checked. NumPy has no bfloat16 and Numba has
-no float16, so an array's integer type says which 16-bit format it holds.
+no float16, so an array's integer type says which narrow format it holds.
 """
 
 import operator
@@ -20,6 +20,7 @@ from numba.extending import intrinsic, models, overload, register_model
 
 BFLOAT16 = np.uint16
 FLOAT16 = np.int16
+FP8 = np.uint8
 # Word i of a vector holds lanes i and i + width / 2, so one shift and one mask widen it.
 BFLOAT16_PAIRS = np.uint32
 # A word holds two neighbouring terms of one sum, which AVX-512's bfloat16 dot product takes as they are.
@@ -44,7 +45,7 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, ir.VectorType(_F32, vector.width))
 
 
-class _Emitter:
+class Emitter:
     """An IR builder, with the few idioms that the instructions below share."""
 
     def __init__(self, context: Any, builder: Any, signature: Any) -> None:
@@ -105,16 +106,16 @@ class _Emitter:
         return self.ir.extract_element(vector, _I32(0))
 
 
-def _instruction(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+def instruction(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
     """Makes a Numba intrinsic of a function that emits LLVM code.
 
-    `result` maps the argument types to the result type. The function is given an `_Emitter`, then
+    `result` maps the argument types to the result type. The function is given an `Emitter`, then
     the arguments: an array as a pointer to its data, a float as float32 and a tile as a list.
     """
 
     def define(emit: Callable[..., Any]) -> Any:
         def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
-            e = _Emitter(context, builder, signature)
+            e = Emitter(context, builder, signature)
             made = emit(e, *map(e.argument, e.kinds, cgutils.unpack_tuple(builder, packed[0])))
             if isinstance(made, list):
                 return context.make_tuple(builder, e.result, made)
@@ -137,18 +138,26 @@ def _nothing(*kinds: Any) -> Any:
     return types.none
 
 
-@_instruction(lambda rows, width: types.UniTuple(VectorType(width.literal_value), rows.literal_value))
-def zero_tile(e: _Emitter, rows: Any, width: Any) -> Any:
+@instruction(lambda rows, width: types.UniTuple(VectorType(width.literal_value), rows.literal_value))
+def zero_tile(e: Emitter, rows: Any, width: Any) -> Any:
     return [ir.VectorType(_F32, e.result.dtype.width)(None)] * e.result.count
 
 
-@_instruction(lambda value, width: VectorType(width.literal_value))
-def broadcast(e: _Emitter, value: Any, width: Any) -> Any:
+@instruction(lambda value, width: VectorType(width.literal_value))
+def broadcast(e: Emitter, value: Any, width: Any) -> Any:
     return e.spread(value, e.result.width)
 
 
-def _widen(e: _Emitter, data: Any, offset: Any, width: int) -> Any:
-    stored, real = np.dtype(e.kinds[0].dtype.name), ir.VectorType(_F32, width)
+def widen(e: Emitter, data: Any, offset: Any, width: int, stored: Any = None) -> Any:
+    """Loads a vector of float32. Unless `stored` names a format, it is that of the first argument."""
+    stored, real = np.dtype(stored or e.kinds[0].dtype.name), ir.VectorType(_F32, width)
+    if stored == FP8:  # As float16, these bits mean the value over 256, subnormals included.
+        shorts = ir.VectorType(_I16, width)
+        bits = e.ir.sext(e.ir.load(e.at(data, offset, ir.IntType(8), width), align=1), shorts)
+        bits = e.ir.and_(e.ir.shl(bits, shorts(7)), shorts(~0x4000))
+        return e.ir.fmul(
+            e.ir.fpext(e.ir.bitcast(bits, ir.VectorType(ir.HalfType(), width)), real), real(256.0)
+        )
     if stored in (np.float32, BFLOAT16_TERMS):
         return e.ir.load(e.at(data, offset, _F32, width), align=4)
     if stored == np.int8:
@@ -165,27 +174,48 @@ def _widen(e: _Emitter, data: Any, offset: Any, width: int) -> Any:
     return e.ir.bitcast(e.lanes(low, high, range(width)), real)
 
 
-@_instruction(lambda array, offset, like: like)
-def load(e: _Emitter, data: Any, offset: Any, like: Any) -> Any:
+@instruction(lambda array, offset, like: like)
+def load(e: Emitter, data: Any, offset: Any, like: Any) -> Any:
     """A vector as wide as `like`, widened to float32. `offset` counts lanes. Terms stay as they are."""
-    return _widen(e, data, offset, like.type.count)
+    return widen(e, data, offset, like.type.count)
 
 
-@_instruction(lambda array, starts, offset, like: like)
-def load_parts(e: _Emitter, data: Any, starts: Any, offset: Any, like: Any) -> Any:
+@instruction(lambda array, starts, offset, like: like)
+def load_parts(e: Emitter, data: Any, starts: Any, offset: Any, like: Any) -> Any:
     """Like `load`, with 16 lanes from `offset` past each of `starts`, for as many as it takes."""
     return e.joined(
-        [_widen(e, data, e.ir.add(start, offset), 16) for start in starts[: like.type.count // 16]]
+        [widen(e, data, e.ir.add(start, offset), 16) for start in starts[: like.type.count // 16]]
     )
 
 
-@_instruction(lambda array: types.int64)
-def lane_bytes(e: _Emitter, data: Any) -> Any:
+@instruction(lambda array: types.int64)
+def lane_bytes(e: Emitter, data: Any) -> Any:
     stored = np.dtype(e.kinds[0].dtype.name)
     return _I64(2 if stored == BFLOAT16_PAIRS else stored.itemsize)
 
 
-def _narrow(e: _Emitter, vector: Any) -> Any:
+@instruction(lambda array: types.int64)
+def holds_terms(e: Emitter, data: Any) -> Any:
+    return _I64(int(np.dtype(e.kinds[0].dtype.name) == BFLOAT16_TERMS))
+
+
+def _to_fp8(e: Emitter, vector: Any) -> Any:
+    """It saturates."""
+    real, wide = vector.type, ir.VectorType(_I32, vector.type.count)
+    signed = e.ir.bitcast(vector, wide)
+    size = e.ir.bitcast(e.ir.and_(signed, wide(0x7FFFFFFF)), real)
+    size = e.ir.select(e.ir.fcmp_ordered("<", size, real(448.0)), size, real(448.0))
+    bits = e.ir.bitcast(size, wide)
+    odd = e.ir.and_(e.ir.lshr(bits, wide(20)), wide(1))
+    normal = e.ir.lshr(e.ir.add(bits, e.ir.add(odd, wide(0x7FFFF - (120 << 23)))), wide(20))
+    # Beside 2**14, the last bit of a float32 is worth a subnormal's step.
+    subnormal = e.ir.and_(e.ir.bitcast(e.ir.fadd(size, real(2.0**14)), wide), wide(15))
+    code = e.ir.select(e.ir.fcmp_ordered("<", size, real(2.0**-6)), subnormal, normal)
+    sign = e.ir.and_(e.ir.lshr(signed, wide(24)), wide(0x80))
+    return e.ir.trunc(e.ir.or_(code, sign), ir.VectorType(ir.IntType(8), real.count))
+
+
+def _narrow(e: Emitter, vector: Any) -> Any:
     """Rounds to the nearest value, ties to even, in the format of the first argument."""
     stored, width = np.dtype(e.kinds[0].dtype.name), vector.type.count
     if stored == np.float32:
@@ -193,27 +223,29 @@ def _narrow(e: _Emitter, vector: Any) -> Any:
     shorts, wide = ir.VectorType(_I16, width), ir.VectorType(_I32, width)
     if stored == FLOAT16:
         return e.ir.bitcast(e.ir.fptrunc(vector, ir.VectorType(ir.HalfType(), width)), shorts)
+    if stored == FP8:
+        return _to_fp8(e, vector)
     bits = e.ir.bitcast(vector, wide)
     odd = e.ir.and_(e.ir.lshr(bits, wide(16)), wide(1))
     return e.ir.trunc(e.ir.lshr(e.ir.add(bits, e.ir.add(odd, wide(0x7FFF))), wide(16)), shorts)
 
 
-@_instruction(_nothing)
-def store(e: _Emitter, data: Any, offset: Any, vector: Any) -> None:
+@instruction(_nothing)
+def store(e: Emitter, data: Any, offset: Any, vector: Any) -> None:
     """`offset` counts values, also in terms."""
     narrow = _narrow(e, vector)
     data = e.ir.bitcast(data, narrow.type.element.as_pointer())
-    e.ir.store(narrow, e.at(data, offset, narrow.type.element, narrow.type.count), align=2)
+    e.ir.store(narrow, e.at(data, offset, narrow.type.element, narrow.type.count), align=1)
 
 
-@_instruction(_nothing)
-def store_one(e: _Emitter, data: Any, offset: Any, value: Any) -> None:
+@instruction(_nothing)
+def store_one(e: Emitter, data: Any, offset: Any, value: Any) -> None:
     narrow = e.ir.extract_element(_narrow(e, e.spread(value, 1)), _I32(0))
     e.ir.store(narrow, e.ir.gep(data, [offset]))
 
 
-@_instruction(_like_first)
-def accumulate(e: _Emitter, tile: Any, data: Any, offset: Any, stride: Any, vector: Any) -> Any:
+@instruction(_like_first)
+def accumulate(e: Emitter, tile: Any, data: Any, offset: Any, stride: Any, vector: Any) -> Any:
     """`tile[row] + data[offset + row * stride] * vector` for each row: one outer product."""
     sums, add = [], e.dot if e.kinds[1].dtype.name == np.dtype(BFLOAT16_TERMS).name else e.fma
     for row, total in enumerate(tile):
@@ -223,19 +255,19 @@ def accumulate(e: _Emitter, tile: Any, data: Any, offset: Any, stride: Any, vect
     return sums
 
 
-@_instruction(_like_first)
-def fma(e: _Emitter, a: Any, b: Any, c: Any) -> Any:
+@instruction(_like_first)
+def fma(e: Emitter, a: Any, b: Any, c: Any) -> Any:
     """`a * b + c`, where `b` and `c` may be scalars."""
     return e.fma(a, e.spread(b, a.type.count), e.spread(c, a.type.count))
 
 
-@_instruction(_like_first)
-def maximum(e: _Emitter, a: Any, b: Any) -> Any:
+@instruction(_like_first)
+def maximum(e: Emitter, a: Any, b: Any) -> Any:
     return e.larger(a, e.spread(b, a.type.count))
 
 
-@_instruction(_like_first)
-def keep_lanes(e: _Emitter, vector: Any, start: Any, stop: Any, fill: Any) -> Any:
+@instruction(_like_first)
+def keep_lanes(e: Emitter, vector: Any, start: Any, stop: Any, fill: Any) -> Any:
     """Replaces the lanes outside `start:stop` by `fill`."""
     width = vector.type.count
     index = ir.VectorType(_I32, width)(list(range(width)))
@@ -244,29 +276,29 @@ def keep_lanes(e: _Emitter, vector: Any, start: Any, stop: Any, fill: Any) -> An
     return e.ir.select(kept, vector, e.spread(fill, width))
 
 
-@_instruction(lambda vector: types.UniTuple(VectorType(vector.width // 2), 2))
-def halves(e: _Emitter, vector: Any) -> Any:
+@instruction(lambda vector: types.UniTuple(VectorType(vector.width // 2), 2))
+def halves(e: Emitter, vector: Any) -> Any:
     half = vector.type.count // 2
     return [e.lanes(vector, vector, range(start, start + half)) for start in (0, half)]
 
 
-@_instruction(lambda vector, index: types.float32)
-def lane(e: _Emitter, vector: Any, index: Any) -> Any:
+@instruction(lambda vector, index: types.float32)
+def lane(e: Emitter, vector: Any, index: Any) -> Any:
     return e.ir.extract_element(vector, index)
 
 
-@_instruction(lambda vector: types.float32)
-def lane_sum(e: _Emitter, vector: Any) -> Any:
+@instruction(lambda vector: types.float32)
+def lane_sum(e: Emitter, vector: Any) -> Any:
     return e.fold(vector, e.ir.fadd)
 
 
-@_instruction(lambda vector: types.float32)
-def lane_max(e: _Emitter, vector: Any) -> Any:
+@instruction(lambda vector: types.float32)
+def lane_max(e: Emitter, vector: Any) -> Any:
     return e.fold(vector, e.larger)
 
 
-@_instruction(_like_first)
-def exp(e: _Emitter, x: Any) -> Any:
+@instruction(_like_first)
+def exp(e: Emitter, x: Any) -> Any:
     """e ** x to 3e-7 of its value; exactly 1 at 0, exactly 0 below -88, and flat above 88."""
     real, whole = x.type, ir.VectorType(_I32, x.type.count)
     x = e.larger(real(-88.0), x)
@@ -283,8 +315,8 @@ def exp(e: _Emitter, x: Any) -> Any:
     return e.ir.fmul(series, two_to_n)
 
 
-@_instruction(_nothing)
-def prefetch(e: _Emitter, data: Any, byte_offset: Any) -> None:
+@instruction(_nothing)
+def prefetch(e: Emitter, data: Any, byte_offset: Any) -> None:
     """Asks for a line into the L2 cache, which can wait for more of them at once than L1.
 
     An address past the array is harmless.
@@ -295,36 +327,45 @@ def prefetch(e: _Emitter, data: Any, byte_offset: Any) -> None:
     e.ir.call(function, [pointer, _I32(0), _I32(2), _I32(1)])
 
 
-@_instruction(_nothing)
-def add_to_counter(e: _Emitter, counters: Any, index: Any, amount: Any) -> None:
+@instruction(_nothing)
+def add_to_counter(e: Emitter, counters: Any, index: Any, amount: Any) -> None:
     """Counters are int64, and are changed atomically."""
     e.ir.atomic_rmw("add", e.ir.gep(counters, [index]), amount, "release")
 
 
-@_instruction(lambda counters, index, seen, value: types.boolean)
-def replace_counter(e: _Emitter, counters: Any, index: Any, seen: Any, value: Any) -> Any:
+@instruction(lambda counters, index, seen, value: types.boolean)
+def replace_counter(e: Emitter, counters: Any, index: Any, seen: Any, value: Any) -> Any:
     """Only if it still holds `seen`."""
     return e.ir.extract_value(e.ir.cmpxchg(e.ir.gep(counters, [index]), seen, value, "monotonic"), 1)
 
 
-@_instruction(lambda counters, index: types.int64)
-def read_counter(e: _Emitter, counters: Any, index: Any) -> Any:
+@instruction(lambda counters, index: types.int64)
+def read_counter(e: Emitter, counters: Any, index: Any) -> Any:
     """Whoever reads a sum also sees what was written before it."""
     return e.ir.load_atomic(e.ir.gep(counters, [index]), "acquire", 8, typ=_I64)
 
 
-@_instruction(_nothing)
-def yield_core(e: _Emitter) -> None:
+@instruction(_nothing)
+def yield_core(e: Emitter) -> None:
     e.ir.call(cgutils.get_or_insert_function(e.ir.module, ir.FunctionType(_I32, []), "sched_yield"), [])
 
 
-@_instruction(lambda array: types.int64)
-def address(e: _Emitter, data: Any) -> Any:
+@instruction(lambda array: types.int64)
+def address(e: Emitter, data: Any) -> Any:
     return e.ir.ptrtoint(data, _I64)
 
 
-@_instruction(lambda address, shape, like: types.Array(like.dtype, len(shape), "C"))
-def array_at(e: _Emitter, address: Any, shape: Any, like: Any) -> Any:
+@instruction(lambda count: types.int64)
+def on_stack(e: Emitter, count: Any) -> Any:
+    """The address of room for a constant number of float32, on a cache line, until the routine returns."""
+    with e.ir.goto_entry_block():
+        room = e.ir.alloca(_F32, e.kinds[0].literal_value)
+        room.align = 64
+    return e.ir.ptrtoint(room, _I64)
+
+
+@instruction(lambda address, shape, like: types.Array(like.dtype, len(shape), "C"))
+def array_at(e: Emitter, address: Any, shape: Any, like: Any) -> Any:
     """An array of the type of `like`, over memory that somebody else keeps alive."""
     array, size = e.context.make_array(e.result)(e.context, e.ir), _I64(e.result.dtype.bitwidth // 8)
     strides = [*running(reversed(shape[1:]), e.ir.mul, initial=size)][::-1]
@@ -340,14 +381,14 @@ def array_at(e: _Emitter, address: Any, shape: Any, like: Any) -> Any:
 
 
 def _define_operator(python: Callable[..., Any], llvm: str) -> None:
-    def emit(e: _Emitter, a: Any, b: Any) -> Any:
+    def emit(e: Emitter, a: Any, b: Any) -> Any:
         return getattr(e.ir, llvm)(a, e.spread(b, a.type.count))
 
     emit.__name__ = llvm
-    instruction = _instruction(_like_first)(emit)
+    compiled = instruction(_like_first)(emit)
 
     def choose(a, b):  # type: ignore[no-untyped-def]  # Numba compares the two signatures.
-        return (lambda a, b: instruction(a, b)) if isinstance(a, VectorType) else None
+        return (lambda a, b: compiled(a, b)) if isinstance(a, VectorType) else None
 
     overload(python, jit_options={"_nrt": False})(choose)
 

@@ -19,6 +19,7 @@ from engine.kernels.attention import work_list
 from engine.kernels.attention.backend import HND, AttentionBackend, AttentionLayer
 from engine.kernels.attention.metadata import AttentionMetadata, Bucket, Chunks, IntArray
 from engine.kernels.attention.work_list import WorkPlanner
+from engine.kernels.cuda.fp8 import load_kv
 from engine.kernels.cuda.tiles import Architecture, Tile, attention_tiles
 from engine.models.spec import ModelSpec
 
@@ -59,18 +60,18 @@ def _add_span(
         block = tl.load(table + start + columns // BLOCK)
     if ROPE:
         tokens = (block.to(tl.int64) * BLOCK_VALUES + columns % BLOCK * ((DIM + ROPE) // 2))[:, None]
-        key = tl.load(keys + tokens + _in_halves(d, DIM, half_stride)[None, :], inside, other=0.0)
+        key = load_kv(keys + tokens + _in_halves(d, DIM, half_stride)[None, :], inside, query)
         r = tl.arange(0, rope_query.shape[1])
         rope_inside = (r < ROPE)[None, :]
         if MASKED:
             rope_inside &= (context < end)[:, None]
         rope_offsets = tokens + DIM // 2 + _in_halves(r, ROPE, half_stride)[None, :]
-        rope_key = tl.load(keys + rope_offsets, rope_inside, other=0.0)
+        rope_key = load_kv(keys + rope_offsets, rope_inside, query)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
         scores = tl.dot(rope_query, tl.trans(rope_key), scores, input_precision="ieee")
     else:
         offsets = (block.to(tl.int64) * BLOCK_VALUES + columns % BLOCK * DIM)[:, None] + d[None, :]
-        key = tl.load(keys + offsets, inside, other=0.0)
+        key = load_kv(keys + offsets, inside, query)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
     if SOFT_CAP:  # tanh(x) is 2 sigmoid(2x) - 1.
         scores = (2 * tl.sigmoid(scores * (2 * scale / soft_cap)) - 1) * (soft_cap * _LOG2_E)
@@ -82,7 +83,7 @@ def _add_span(
         scores = tl.where((distance >= 0) & (distance < reach), scores, float("-inf"))
     new_max = tl.maximum(max_score, tl.max(scores, 1))
     weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(max_score - new_max)
-    value = key if ROPE else tl.load(values + offsets, inside, other=0.0)
+    value = key if ROPE else load_kv(values + offsets, inside, query)
     sums = tl.dot(weights.to(value.dtype), value, sums * rescale[:, None], input_precision="ieee")
     return new_max, total * rescale + tl.sum(weights, 1), sums
 
@@ -90,7 +91,7 @@ def _add_span(
 @triton.jit(do_not_specialize=["tables", "work", "sinks", "first_task", "table_stride", "window"])
 def _attend(
     queries, keys, values, tables, work, sinks, out, partials, log_totals,
-    first_task, table_stride, query_stride, half_stride: tl.int64, window, scale, soft_cap,
+    first_task, table_stride, query_stride, half_stride: tl.int64, window, scale, soft_cap, value_scale,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, DIM_PADDED: tl.constexpr,
     BLOCK: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr, SOFT_CAP: tl.constexpr, SINKS: tl.constexpr,
     CHUNKED: tl.constexpr, ROPE: tl.constexpr, ROPE_PADDED: tl.constexpr,
@@ -155,7 +156,7 @@ def _attend(
 
     max_score, total, sums = state
     total = tl.maximum(total, 1e-30)  # A split may have had nothing to read.
-    result = sums / total[:, None]
+    result = sums / total[:, None] * value_scale
     if splits == 1:
         out_row = (first_token + token) * (GROUP * KV_HEADS) + head
         tl.store(out + (out_row * DIM)[:, None] + d[None, :], result, live)
@@ -228,6 +229,7 @@ class TritonAttention(AttentionBackend):
         tables, work = metadata.block_tables[layer.group], metadata.work_list
         half_stride = cache.storage.stride(0) if self._rope_dim else 0
         longest_context = tables.shape[1] * self.layout.block_size
+        scale = float(layer.scale_for(query_dim)) * layer.kv_scales[0]
         out = query.new_empty(tokens, heads, dim)
         partials = query.new_empty(capacity.partials, heads, dim, dtype=torch.float32)
         log_totals = partials.new_empty(capacity.partials, heads)
@@ -236,7 +238,7 @@ class TritonAttention(AttentionBackend):
             _attend[(tasks * self._kv_heads,)](
                 query, keys, values, tables, work, log_totals if layer.sinks is None else layer.sinks,
                 out, partials, log_totals, first_task, tables.stride(0), query.stride(0), half_stride,
-                layer.window or _NO_WINDOW, float(layer.scale_for(query_dim)), float(layer.soft_cap or 0),
+                layer.window or _NO_WINDOW, scale, float(layer.soft_cap or 0), layer.kv_scales[1],
                 GROUP=self._group, KV_HEADS=self._kv_heads, DIM=dim, DIM_PADDED=self._dim_padded,
                 BLOCK=self.layout.block_size, ROWS=tile.rows, SPAN=tile.span,
                 SOFT_CAP=layer.soft_cap is not None, SINKS=layer.sinks is not None, CHUNKED=layer.chunked,

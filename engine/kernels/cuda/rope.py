@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from engine.kernels.attention.backend import HND
+from engine.kernels.cuda.fp8 import store_kv
 from engine.kernels.interface import HeadNorms
 
 
@@ -27,7 +28,7 @@ def _rotated(
 
 @triton.jit(do_not_specialize=["slots"])
 def _rotate_and_store(
-    qkv, rope, slots, keys, values, query_norm, key_norm, eps,
+    qkv, rope, slots, keys, values, query_norm, key_norm, eps, key_scale, value_scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, NORM: tl.constexpr,
     HEADS_PADDED: tl.constexpr, KV_PADDED: tl.constexpr, HALF_PADDED: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -47,11 +48,11 @@ def _rotate_and_store(
     key_low, key_high = _rotated(key, kept, angles, key_norm, eps, DIM, HALF_PADDED, NORM)
     slot = tl.load(slots + token)
     stored = ((slot // BLOCK * KV_HEADS + kv_head) * BLOCK + slot % BLOCK) * DIM + d
-    tl.store(keys + stored, key_low, kept)
-    tl.store(keys + stored + DIM // 2, key_high, kept)
+    store_kv(keys + stored, key_low, kept, key_scale)
+    store_kv(keys + stored + DIM // 2, key_high, kept, key_scale)
     value = key + KV_HEADS * DIM
-    tl.store(values + stored, tl.load(value, kept), kept)
-    tl.store(values + stored + DIM // 2, tl.load(value + DIM // 2, kept), kept)
+    store_kv(values + stored, tl.load(value, kept), kept, value_scale)
+    store_kv(values + stored + DIM // 2, tl.load(value + DIM // 2, kept), kept, value_scale)
 
 
 def rotate_and_store(
@@ -61,6 +62,7 @@ def rotate_and_store(
     keys: torch.Tensor,  # [blocks, kv_heads, block_size * dim]
     values: torch.Tensor,  # The same.
     head_norms: HeadNorms | None,
+    kv_scales: tuple[float, float],  # For FP8.
 ) -> None:
     kv_heads, dim = keys.shape[1], rope.shape[1]
     heads = qkv.shape[1] // dim - 2 * kv_heads
@@ -69,7 +71,7 @@ def rotate_and_store(
     else:
         norms = (qkv, qkv, 0.0)  # Never read.
     _rotate_and_store[(len(qkv),)](
-        qkv, rope, slots, keys, values, *norms,
+        qkv, rope, slots, keys, values, *norms, *kv_scales,
         HEADS=heads, KV_HEADS=kv_heads, DIM=dim, BLOCK=HND.block_size, NORM=head_norms is not None,
         HEADS_PADDED=triton.next_power_of_2(heads), KV_PADDED=triton.next_power_of_2(kv_heads),
         HALF_PADDED=triton.next_power_of_2(dim // 2),

@@ -1,1 +1,1 @@
-"""Linear methods: one module for each format that a linear layer's weights may have."""
+"""The formats that a linear layer's weights may have, and the rounding that makes some at load time."""

@@ -1,18 +1,10 @@
-"""The interface of a weight format: a method that loads it, and a weight that multiplies in it."""
+"""The interface of a weight format: a weight that can be cut for a rank, and multiplied in its format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol, Self
 
 import torch
-
-
-class TensorSource(Protocol):
-    def take(
-        self, name: str, *shape: int, rows: range | None = None, columns: range | None = None
-    ) -> torch.Tensor:
-        """Some rows and columns of a checkpoint's tensor, which must have `shape`."""
 
 
 @dataclass(frozen=True)
@@ -33,23 +25,33 @@ class Matmul(Protocol):
         """[tokens, inputs] -> [tokens, outputs]. With `add_to`, it adds the result into that."""
 
 
-class Operands(NamedTuple):
-    """A weight as plain tensors, which the CPU's kernel packs into panels and the GPU's stacks by expert."""
-
-    values: torch.Tensor  # [outputs, inputs], in a type of float, or in int8.
-    output_scales: torch.Tensor | None  # [outputs], float32
-
-
 class LinearWeight(ABC):
     """A rank's tensors for one projection, and their product with activations on each kind of kernels."""
 
     # Batch sizes that between them launch every Triton kernel of `triton_matmul`.
     warm_up_rows: tuple[int, ...] = (1,)
+    # If set, column i of the stored weight multiplies input `input_order[i]`. A projection sees to that.
+    input_order: torch.Tensor | None = None
 
     @property
     @abstractmethod
     def shape(self) -> torch.Size:
         """[outputs, inputs]"""
+
+    @property
+    @abstractmethod
+    def format(self) -> object:
+        """Equal for weights that one kernel can read side by side."""
+
+    @abstractmethod
+    def dense(self) -> torch.Tensor:
+        """The values that it stands for."""
+
+    @abstractmethod
+    def rows(self, kept: slice | torch.Tensor) -> Self: ...
+
+    @abstractmethod
+    def columns(self, kept: range) -> "LinearWeight": ...
 
     @abstractmethod
     def reference_matmul(self, device: torch.device, dtype: torch.dtype) -> Matmul:
@@ -59,28 +61,7 @@ class LinearWeight(ABC):
     def triton_matmul(self, device: torch.device, dtype: torch.dtype) -> Matmul:
         """The same, with Triton and cuBLAS."""
 
-    @abstractmethod
-    def operands(self) -> Operands: ...
-
-
-class LinearMethod(ABC):
-    def load(self, source: TensorSource, shards: Sequence[LinearShard]) -> LinearWeight:
-        """Reads modules that have one input, and fuses them: their outputs come side by side.
-
-        A format that checkpoints store as it is overrides this, to read and cut its own tensors.
-        """
-        weights = [
-            source.take(
-                f"{shard.module}.weight",
-                shard.outputs,
-                shard.inputs,
-                rows=shard.own_outputs,
-                columns=shard.own_inputs,
-            )
-            for shard in shards
-        ]
-        return self.from_float(torch.cat(weights))
-
-    @abstractmethod
-    def from_float(self, weight: torch.Tensor) -> LinearWeight:
-        """Converts an [outputs, inputs] weight to this format. The result may share its memory."""
+    def cut(self, rows: range | None, columns: range | None) -> "LinearWeight":
+        """None keeps all. The result may share its memory."""
+        weight = self if rows is None else self.rows(slice(rows.start, rows.stop))
+        return weight if columns is None or len(columns) == self.shape[1] else weight.columns(columns)

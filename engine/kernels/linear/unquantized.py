@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
-from engine.kernels.linear.method import LinearMethod, LinearWeight, Matmul, Operands
+from engine.kernels.linear.method import LinearWeight, Matmul
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,19 @@ class FloatWeight(LinearWeight):
     @property
     def shape(self) -> torch.Size:
         return self.values.shape
+
+    @property
+    def format(self) -> object:
+        return "float"
+
+    def dense(self) -> torch.Tensor:
+        return self.values
+
+    def rows(self, kept: slice | torch.Tensor) -> "FloatWeight":
+        return FloatWeight(self.values[kept])
+
+    def columns(self, kept: range) -> "FloatWeight":
+        return FloatWeight(self.values[:, kept.start : kept.stop])
 
     def reference_matmul(self, device: torch.device, dtype: torch.dtype) -> Matmul:
         weight = self.values.to(device, dtype)
@@ -38,11 +51,3 @@ class FloatWeight(LinearWeight):
             return add_to.addmm_(x, transposed)
 
         return matmul
-
-    def operands(self) -> Operands:
-        return Operands(self.values, output_scales=None)
-
-
-class UnquantizedLinear(LinearMethod):
-    def from_float(self, weight: torch.Tensor) -> FloatWeight:
-        return FloatWeight(weight)

@@ -3,7 +3,6 @@
 import torch
 
 from engine.kernels.interface import Attention
-from engine.kernels.linear.unquantized import FloatWeight
 from engine.models.families.llama import LlamaLayer, SelfAttention
 from engine.models.layer_builder import DecoderLayer, LayerBuilder, normalized
 from engine.models.spec import Experts
@@ -23,8 +22,7 @@ class _SparseLayer:
         self._attention = SelfAttention(builder)
         self._norm = builder.norm("post_attention_layernorm")
         self.writes_kv = self._attention.writes_kv
-        router_weight = builder.take("mlp.gate.weight", experts.count, builder.shard.whole.hidden_size)
-        self._router = builder.kernels.projection(FloatWeight(router_weight.clone()))  # Never quantised.
+        self._router = builder.router("mlp.gate", experts.count)
         names = [f"mlp.experts.{index}" for index in range(experts.count)]
         self._experts = builder.experts(names, experts.intermediate_size)
 

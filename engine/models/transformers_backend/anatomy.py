@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from transformers import Cache, DynamicCache, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from engine.errors import SetupError
 from engine.models.transformers_backend import hooks, skeleton
@@ -21,6 +22,7 @@ from engine.models.transformers_backend.operators import is_experts, is_llama4_e
 
 _TOKENS = 3
 _INDEXED = re.compile(r"\.[1-9]")  # In the names of a list's later modules, whose number may vary.
+_ROUTED = re.compile(r"\.\d|\.experts\.")
 _FAR = 1 << 24  # A position beyond any window.
 # torch functions that bring a value to the host, or one from pageable memory to the device.
 _WAITING = frozenset(
@@ -60,6 +62,8 @@ class Anatomy:
     nested: dict[str, Any] = field(default_factory=dict)
     parts: list[AttentionCall | CacheUser] = field(default_factory=list)  # In the order in which they run.
     called: set[str] = field(default_factory=set)  # The modules that text passes through.
+    # The linear modules that get one row for each token, with their outputs and inputs. LoRA may adapt them.
+    token_linears: dict[str, tuple[int, int]] = field(default_factory=dict)
     # For each decoder layer, what it is made of. Layers of one make differ only in their weights.
     makes: list[frozenset[object]] = field(default_factory=list)
     hidden_size: int = 0
@@ -224,9 +228,18 @@ class _Tracer:
     def _after_module(self, module: nn.Module, args: Any, output: Any) -> None:
         anatomy, name = self._anatomy, self._names[module]
         anatomy.called.add(name)
+        if type(module) in (nn.Linear, Conv1D) and self._is_adaptable(name, args):
+            anatomy.token_linears[name] = (output.shape[-1], args[0].shape[-1])
         if isinstance(module, PreTrainedModel) and anatomy.layers.startswith(f"{name}."):
             anatomy.nested[name] = type(output)
             anatomy.hidden_size = output[0].shape[-1]
+
+    def _is_adaptable(self, name: str, args: Any) -> bool:
+        """A routed expert may get every token here by chance. What is kept in float32 is not replaced."""
+        within_layer = name.removeprefix(f"{self._anatomy.layers}.")
+        is_exact = any(re.search(pattern, name) for pattern in self._model._get_dtype_plan(torch.float16))
+        is_by_token = len(args) == 1 and args[0].shape[:-1].numel() == _TOKENS
+        return within_layer != name and is_by_token and not is_exact and not _ROUTED.search(within_layer)
 
     def _with_empty_cache(
         self, module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any
@@ -287,6 +300,7 @@ class _Tracer:
         self._anatomy.parts.append(call)
         if is_latent:
             self._anatomy.called.discard(f"{name}.kv_b_proj")
+            self._anatomy.token_linears.pop(f"{name}.kv_b_proj", None)
         return query.new_zeros(1, _TOKENS, call.heads, module.v_head_dim if is_latent else call.value_dim)
 
 

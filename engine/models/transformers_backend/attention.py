@@ -15,9 +15,12 @@ from engine.models.transformers_backend.step import Step
 class PagedAttention:
     """One call in a forward pass. Under TP it attends with this rank's heads, whatever the model's plan."""
 
-    def __init__(self, call: AttentionCall, layers: range, model: Model) -> None:
+    def __init__(
+        self, call: AttentionCall, layers: range, model: Model, kv_scales: tuple[float, float] = (1.0, 1.0)
+    ) -> None:
         """`layers` are its layers of the KV cache, counted within the pipeline stage."""
         self._call, self._groups, self._spec = call, model.groups, model.spec
+        self._kv_scales = kv_scales
         heads, kv_heads = model.shard.of(call.heads), model.shard.kv_heads
         self._heads = slice(heads.start, heads.stop)
         self._kv_heads = slice(kv_heads.start * len(layers), kv_heads.stop * len(layers))
@@ -47,7 +50,7 @@ class PagedAttention:
         scale = query.shape[2] ** -0.5 if scaling is None else scaling
         sinks = None if s_aux is None else s_aux.flatten()[self._heads].float()
         layers = [
-            AttentionLayer(index, call.window, group, scale, softcap, sinks, call.chunked)
+            AttentionLayer(index, call.window, group, scale, softcap, sinks, call.chunked, self._kv_scales)
             for group, index in self._places
         ]
         out = self._attend(step, module, query, key, value, layers)

@@ -48,6 +48,7 @@ class CacheUserRunner:
         """`layers` are its layers of the KV cache, counted within the pipeline stage."""
         self._contents, self._forward, self._layers = user.contents, forward, len(layers)
         self._device, self._dtype = model.kernels.device, model.kernels.activation_dtype
+        self._adapters = model.adapters if model.spec.lora else None
         self._records_at = model.spec.kv_layout.place(layers[0])
         self._state_at = model.spec.kv_layout.place(layers[-1])
 
@@ -68,6 +69,8 @@ class CacheUserRunner:
                 self._run(call, [chunk])
         if decodes:
             self._run(call, decodes)
+        if self._adapters:
+            self._adapters.select(step.batch.adapter_slots)
         for _ in range(self._layers):
             step.layer_done()
         return call.results
@@ -118,6 +121,8 @@ class CacheUserRunner:
             kwargs["attention_mask"] = tree_map(
                 lambda each: self._mask(each, position, tokens.shape[1]), mask
             )
+        if self._adapters:
+            self._adapters.select(call.step.batch.adapter_slots[tokens.flatten()])
         results = self._forward(*args, **kwargs)
         if call.results is None:
             call.results = tree_map(allocate, results)

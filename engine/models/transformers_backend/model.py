@@ -14,7 +14,7 @@ from engine.distributed.process_groups import ProcessGroups
 from engine.execution.batch import Batch
 from engine.execution.kv_cache import KVCache
 from engine.kernels.interface import Attention, Kernels
-from engine.kernels.linear.registry import Quantization
+from engine.kernels.linear.rounding import Quantization
 from engine.models.checkpoint import Checkpoint
 from engine.models.interface import Model
 from engine.models.spec import ModelSpec
@@ -24,6 +24,7 @@ from engine.models.transformers_backend.attention import LatentAttention, PagedA
 from engine.models.transformers_backend.cache_users import CacheUserRunner
 from engine.models.transformers_backend.description import parts_with_layers
 from engine.models.transformers_backend.operators import Operators
+from engine.models.transformers_backend.quantized_weights import widen_the_rest
 from engine.models.transformers_backend.step import Step, running_step
 from engine.models.transformers_backend.weights import Filler, MadeUpWeights
 from engine.platforms.device import LayerProgress
@@ -106,6 +107,7 @@ class TransformersDecoder(Model):
                 hooks.attention_function.reset(resets[1])
             hidden.copy_(result[0])
 
+        self.adapters.select(batch.adapter_slots)
         no_rotation = torch.zeros(len(hidden), self.spec.head_dim, device=hidden.device)
         no_rotation[:, : self.spec.head_dim // 2].fill_(1)  # The model has applied its own.
         self.kernels.run_layers([run], hidden, batch.attention, no_rotation, cache, replayable=False)
@@ -142,14 +144,16 @@ class TransformersDecoder(Model):
 
     def _load(self, weights: Checkpoint | MadeUpWeights) -> None:
         model, anatomy, device = self._model, self._anatomy, self.kernels.device
-        filler = Filler(model, anatomy.layers, weights, self.kernels.activation_dtype)
-        operators = Operators(self, model.tp_plan or {}, anatomy.called)
+        filler = Filler(model, anatomy.layers, weights, self.kernels.activation_dtype, self.spec.quantized)
+        self._kv_scales = filler.kv_scales if self.spec.fp8_kv else {}
+        operators = Operators(self, model.tp_plan or {}, anatomy.called, anatomy.token_linears)
         # What a cache user keeps must be the same on every TP rank, as a latent is by itself.
         users = [model.get_submodule(part.module) for part in anatomy.parts if isinstance(part, CacheUser)]
         kept_whole = {each for user in users if not hasattr(user, "kv_b_proj") for each in user.modules()}
 
         def place(name: str, module: nn.Module) -> None:
             operators.replace(name, module, keep_whole=module in kept_whole)
+            widen_the_rest(module)
             module._apply(lambda tensor: tensor.to(device), recurse=False)
 
         filler.fill(None)
@@ -177,8 +181,10 @@ class TransformersDecoder(Model):
             if isinstance(part, AttentionCall):
                 if part.is_latent:
                     keep_latent(module)
-                kind = LatentAttention if part.is_latent else PagedAttention
-                self._parts[module].append(kind(part, in_stage, self))
+                    self._parts[module].append(LatentAttention(part, in_stage, self))
+                else:
+                    kv_scales = self._kv_scales.get(part.decoder_layer, (1.0, 1.0))
+                    self._parts[module].append(PagedAttention(part, in_stage, self, kv_scales))
                 continue
             forward = forwards.setdefault(module, module.forward)
             self._parts[module].append(CacheUserRunner(part, in_stage, self, forward))

@@ -14,10 +14,15 @@ from transformers.pytorch_utils import Conv1D
 
 from engine.errors import SetupError
 from engine.kernels.experts import GroupedProjection, MixtureOfExperts
-from engine.kernels.linear.method import LinearWeight
-from engine.kernels.linear.registry import LINEAR_METHODS
+from engine.kernels.linear.method import LinearShard, LinearWeight
+from engine.kernels.linear.quantized import fuse
+from engine.kernels.linear.rounding import quantize
+from engine.kernels.linear.unquantized import FloatWeight
+from engine.kernels.lora import LoraStack
+from engine.models.adapters.targets import target_of
 from engine.models.checkpoint import cut
 from engine.models.interface import Model
+from engine.models.transformers_backend.quantized_weights import take_experts, take_linear
 
 # The same shards, with inputs and outputs that are whole on every rank.
 _WHOLE_ACTIVATIONS = {"colwise": "colwise_gather_output", "rowwise": "rowwise_split_input"}
@@ -43,9 +48,11 @@ def _runs_code_of(module: nn.Module, original: type[nn.Module]) -> bool:
 class Operators:
     """Gives a module a new `forward`, and drops the weights that the kernels have taken."""
 
-    def __init__(self, model: Model, plan: dict[str, str], called: Container[str]) -> None:
+    def __init__(
+        self, model: Model, plan: dict[str, str], called: Container[str], adaptable: Container[str]
+    ) -> None:
         self._shard, self._kernels, self._groups = model.shard, model.kernels, model.groups
-        self._method = LINEAR_METHODS[model.quantization]
+        self._quantization, self._adapters, self._adaptable = model.quantization, model.adapters, adaptable
         self._plan = plan if model.shard.parallel.tensor > 1 else {}
         self._called = called
         self._fused: set[nn.Module] = set()  # Modules whose parent has taken their weights.
@@ -76,11 +83,15 @@ class Operators:
         linears = (module.gate_proj, module.up_proj, module.down_proj)
         if any(type(each) is not nn.Linear or each.bias is not None for each in linears):
             return
-        gate, up, down = (each.weight for each in linears)
-        own = self._shard.of(len(gate)) if self._style(f"{name}.down_proj") else None
-        gate_up = self._stored(torch.cat((cut(gate, own, None), cut(up, own, None))))
-        first = self._kernels.projection(gate_up, gated=True)
-        second, groups = self._kernels.projection(self._stored(cut(down, None, own))), self._groups
+        gate, up, down = map(take_linear, linears)
+        inner, hidden = gate.shape
+        own = self._shard.of(inner) if self._style(f"{name}.down_proj") else None
+        halves = [LinearShard(f"{name}.{half}_proj", inner, hidden, own) for half in ("gate", "up")]
+        gate_up = self._stored(fuse([gate.cut(own, None), up.cut(own, None)]))
+        first = self._kernels.projection(gate_up, gated=True, lora_stack=self._stack_for(halves))
+        down_stack = self._stack_for([LinearShard(f"{name}.down_proj", hidden, inner, own_inputs=own)])
+        second = self._kernels.projection(self._stored(down.cut(None, own)), lora_stack=down_stack)
+        groups = self._groups
 
         def forward(x: torch.Tensor) -> torch.Tensor:
             out = second(first(x.reshape(-1, x.shape[-1]).contiguous()))
@@ -88,11 +99,11 @@ class Operators:
 
         module.forward = forward
         for each in linears:
-            each.weight = nn.Parameter(down.new_empty(0), requires_grad=False)
+            _drop_weight(each)
         self._fused.update(linears)
 
     def _linear(self, name: str, module: Any, style: str | None) -> None:
-        weight = module.weight.T if isinstance(module, Conv1D) else module.weight
+        weight, dtype = take_linear(module), self._kernels.activation_dtype
         (outputs, inputs), bias = weight.shape, module.bias
         rows = columns = None
         if style in ("colwise", "colwise_gather_output"):
@@ -104,14 +115,18 @@ class Operators:
         elif style in ("rowwise", "rowwise_split_input"):
             columns = self._shard.of(inputs)
             bias = None if self._shard.tp_rank else bias  # The all-reduce must count it once.
-        weight = cut(weight, rows, columns)
+        weight = weight.cut(rows, columns)
         # The model multiplies by this weight itself, or wants it more exact than the activations.
-        if name not in self._called or (weight.dtype != self._kernels.activation_dtype and not style):
-            if rows:
-                module.weight = nn.Parameter(weight.clone(), requires_grad=False)
+        if name not in self._called or (module.weight.dtype != dtype and not style):
+            if rows or module.weight.is_meta:
+                dense = weight.dense().to(module.weight.dtype, copy=True)
+                module.weight = nn.Parameter(
+                    dense.T if isinstance(module, Conv1D) else dense, requires_grad=False
+                )
             return
-        project, groups = self._kernels.projection(self._stored(weight), bias), self._groups
-        dtype = self._kernels.activation_dtype
+        lora_stack = self._stack_for([LinearShard(name, outputs, inputs, rows, columns)])
+        stored = self._stored(weight, is_output_layer=target_of(name).layer < 0)
+        project, groups = self._kernels.projection(stored, bias, lora_stack=lora_stack), self._groups
 
         def forward(x: torch.Tensor) -> torch.Tensor:
             flat = x.reshape(-1, x.shape[-1])
@@ -125,23 +140,18 @@ class Operators:
             return out.view(*x.shape[:-1], out.shape[1])
 
         module.forward = forward
-        # Models read its type and device. Any other use fails, and cannot pass for right.
-        module.weight, module.bias = nn.Parameter(weight.new_empty(0), requires_grad=False), None
+        _drop_weight(module)
 
     def _experts(self, module: Any) -> None:
         if module.has_post_expert_norm:
             raise SetupError("its experts have a norm of their own, which is not supported")
         up_name = "gate_up_proj" if module.has_gate else "up_proj"
         names = (up_name, "down_proj")
-        up, down = (
-            getattr(module, name).mT if module.is_transposed else getattr(module, name) for name in names
-        )
+        up, down = (take_experts(module, name, module.is_transposed) for name in names)
         biases = [getattr(module, f"{name}_bias") for name in names] if module.has_bias else [None, None]
         activation = module._apply_gate if module.has_gate else module.act_fn
         mixture = self._mixture(up, down, biases, activation, interleaved=not module.is_concatenated)
         module.forward = lambda x, chosen, weights: self._groups.all_reduce(mixture(x, chosen, weights))
-        for name in names:
-            setattr(module, name, None)
 
     def _llama4_experts(self, module: Any) -> None:
         experts = module.experts
@@ -150,8 +160,8 @@ class Operators:
             activated: torch.Tensor = experts.act_fn(gate_up[:, : gate_up.shape[1] // 2])
             return activated * gate_up[:, gate_up.shape[1] // 2 :]
 
-        mixture = self._mixture(experts.gate_up_proj.mT, experts.down_proj.mT, [None, None], gate, False)
-        experts.gate_up_proj = experts.down_proj = None
+        up, down = (take_experts(experts, name, is_transposed=True) for name in ("gate_up_proj", "down_proj"))
+        mixture = self._mixture(up, down, [None, None], gate, interleaved=False)
         module.forward = partial(self._route_llama4, module, mixture)
 
     def _route_llama4(self, module: Any, mixture: MixtureOfExperts, hidden: torch.Tensor) -> Any:
@@ -166,34 +176,49 @@ class Operators:
 
     def _mixture(
         self,
-        up: torch.Tensor,  # [experts, inner or twice that, hidden]
-        down: torch.Tensor,  # [experts, hidden, inner]
+        up: list[LinearWeight],  # Each [inner or twice that, hidden]
+        down: list[LinearWeight],  # Each [hidden, inner]
         biases: list[Any],
         activation: Callable[[torch.Tensor], torch.Tensor],
         interleaved: bool,
     ) -> MixtureOfExperts:
         """Each TP rank takes the same slice of every expert."""
-        inner, own = down.shape[2], self._shard.of(down.shape[2])
-        rows = torch.arange(up.shape[1])
+        inner, own = down[0].shape[1], self._shard.of(down[0].shape[1])
+        rows = torch.arange(up[0].shape[0])
         by_unit = rows.view(inner, -1).T if interleaved else rows.view(-1, inner)
         own_rows = by_unit[:, own.start : own.stop].flatten().sort().values
         up_bias, down_bias = biases
         return MixtureOfExperts(
             len(up),
-            self._grouped([each[own_rows] for each in up], None if up_bias is None else up_bias[:, own_rows]),
-            activation,
             self._grouped(
-                [cut(each, None, own) for each in down], None if self._shard.tp_rank else down_bias
+                [each.rows(own_rows) for each in up], None if up_bias is None else up_bias[:, own_rows]
             ),
+            activation,
+            self._grouped([each.cut(None, own) for each in down], None if self._shard.tp_rank else down_bias),
         )
 
-    def _grouped(self, weights: list[torch.Tensor], biases: torch.Tensor | None) -> GroupedProjection:
+    def _grouped(self, weights: list[LinearWeight], biases: torch.Tensor | None) -> GroupedProjection:
         return self._kernels.grouped_projection([self._stored(each) for each in weights], biases)
 
-    def _stored(self, weight: torch.Tensor) -> LinearWeight:
+    def _stack_for(self, shards: list[LinearShard]) -> LoraStack | None:
+        return self._adapters.stack_for(shards) if shards[0].module in self._adaptable else None
+
+    def _stored(self, weight: LinearWeight, is_output_layer: bool = False) -> LinearWeight:
+        if not isinstance(weight, FloatWeight):
+            return fuse([weight])  # It may be a view of the file.
+        return quantize(
+            FloatWeight(self._narrowed(weight.values.contiguous())), self._quantization, is_output_layer
+        )
+
+    def _narrowed(self, weight: torch.Tensor) -> torch.Tensor:
         """A CPU computes in float32, and is faster with a weight that is as narrow as the file had it."""
-        weight = weight.detach().contiguous()
-        if weight.dtype == torch.float32 and self._kernels.device.type == "cpu":
-            narrowed = (weight.to(dtype) for dtype in (torch.bfloat16, torch.float16))
-            weight = next((each for each in narrowed if torch.equal(each.float(), weight)), weight)
-        return self._method.from_float(weight)
+        if weight.dtype != torch.float32 or self._kernels.device.type != "cpu":
+            return weight
+        narrowed = (weight.to(dtype) for dtype in (torch.bfloat16, torch.float16))
+        return next((each for each in narrowed if torch.equal(each.float(), weight)), weight)
+
+
+def _drop_weight(module: Any) -> None:
+    """Models read its type and device. Any other use fails, and cannot pass for right."""
+    empty = torch.empty(0, dtype=module.weight.dtype)
+    module.weight, module.bias = nn.Parameter(empty, requires_grad=False), None

@@ -11,17 +11,19 @@ import torch
 from engine.execution.batch import Batch
 from engine.execution.kv_cache import KVCache
 from engine.kernels.attention.backend import AttentionLayer
-from engine.kernels.checks import failed_checks
+from engine.kernels.checks import KernelCheck, failed_checks
 from engine.kernels.cpu import simd
 from engine.kernels.cpu.kernels import CpuKernels
 from engine.kernels.cpu.tiles import HAS_FAST_BFLOAT16
+from engine.kernels.fp8 import to_fp8
 from engine.kernels.interface import HeadNorms, Norm
-from engine.kernels.linear.int8 import Int8Linear
+from engine.kernels.linear.rounding import quantize
 from engine.kernels.linear.unquantized import FloatWeight
 from engine.kernels.reference import ReferenceKernels
 from engine.models.spec import ModelSpec
 from engine.scheduling.blocks import blocks_for
 from engine.scheduling.plan import Chunk
+from tests.support.quantized import CODINGS, hard_for_fp8
 
 CPU = torch.device("cpu")
 REFERENCE = ReferenceKernels(CPU, torch.float32)
@@ -39,7 +41,7 @@ def seeded():
 def test_projection_matches_the_reference(stored, outputs, form):
     gated = form == "gated"
     weight = torch.randn(outputs * (1 + gated), 80) / 4
-    weight = Int8Linear().from_float(weight) if stored == torch.int8 else FloatWeight(weight.to(stored))
+    weight = quantize(FloatWeight(weight), "int8") if stored == torch.int8 else FloatWeight(weight.to(stored))
     bias = torch.randn(weight.shape[0]) if form in ("bias", "gated") else None
     norm = Norm(torch.randn(80), 1e-5) if form in ("norm", "gated") else None
     ours = CpuKernels(torch.float32, 2).projection(weight, bias, norm, gated)
@@ -58,10 +60,78 @@ def test_bfloat16_arithmetic_rounds_the_input_and_nothing_else(inputs):
     torch.testing.assert_close(project(x), rounded @ weight.float().T, atol=1e-4, rtol=1e-4)
 
 
+def check_of(**changes):
+    spec = ModelSpec("llama", "float32", 1, 48, 72, 4, 2, 64, 0.0, True, 1, (None,), (), **changes)
+    return KernelCheck(CpuKernels(torch.float32, 2), spec, torch.float32)
+
+
+@pytest.mark.parametrize("name", CODINGS)
+def test_quantised_weights_match_the_reference(name):
+    coding, check = CODINGS[name], check_of()
+    inputs = 2 * (coding.group_size or 40)
+    for rows in (1, 2, 7, 100):
+        check.projection(inputs, 1100, coding=coding, rows=rows, normed=True, gated=True)
+        check.projection(inputs, 70, coding=coding, rows=rows, added=True)
+
+
+@pytest.mark.parametrize("quantization", ["fp8", "int4"])
+def test_a_rows_quantised_product_does_not_depend_on_the_batch(quantization):
+    project = CpuKernels(torch.float32, 2).projection(
+        quantize(FloatWeight(torch.randn(200, 96)), quantization)
+    )
+    x = torch.randn(110, 96)
+    for size in (1, 2, 7):
+        assert torch.equal(torch.cat([project(rows) for rows in x.split(size)]), project(x))
+
+
+def test_int4_has_less_error_than_scaling_by_the_largest_value():
+    weight = torch.randn(64, 256)
+    weight[3] = 0
+    groups = weight.view(-1, 32)
+    scales = (groups.gather(1, groups.abs().argmax(1, keepdim=True)) / -8).nan_to_num()
+    plain = (groups / scales).nan_to_num().round().clamp(-8, 7) * scales
+    rounded = quantize(FloatWeight(weight), "int4").dense()
+    assert (rounded - weight).square().sum() < 0.92 * (plain - groups).square().sum()
+    assert not rounded[3].any()
+
+
+@pytest.mark.parametrize("coding", [None, CODINGS["int4"]])
+@pytest.mark.parametrize("rows", [1, 2, 50])
+def test_adapters_in_one_step_match_the_reference(coding, rows):
+    check_of().projection(160, 75, normed=True, gated=True, coding=coding, rows=rows, adapted=True)
+    check_of().projection(96, 200, added=True, coding=coding, rows=rows, adapted=True)
+
+
+def test_fp8_kv_is_rounded_as_torch_does_and_attended_to():
+    check_of(fp8_kv=True).attention([(200, 1), (0, 33), (95, 50)])
+    spec = ModelSpec("llama", "float32", 1, 48, 72, 1, 1, 64, 0.0, True, 1, (None,), (), fp8_kv=True)
+    kernels, cache, outputs = CpuKernels(torch.float32, 2), KVCache(spec, 1, torch.float32, CPU), []
+    values = hard_for_fp8().view(16, 64)
+    kernels.run_layers(
+        [lambda qkv, attend: outputs.append(attend(qkv, AttentionLayer(0, window=1)))],
+        torch.cat((torch.zeros(16, 128), values), dim=1),
+        Batch.of([Chunk(0, [0] * 16, 0, [[0]], None)], kernels).attention,
+        torch.ones(16, 64),
+        cache,
+        replayable=False,
+    )
+    assert torch.equal(cache.storage[1, 0, 0].view(16, 64), to_fp8(values))
+    assert torch.equal(outputs[0], to_fp8(values).view(torch.float8_e4m3fn).float())
+
+
+@pytest.mark.parametrize("stored", DTYPES)
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_tied_embeddings_are_read_from_the_output_layer(stored, dtype):
+    table, token_ids = torch.randn(259, 48).to(stored), torch.randperm(259)
+    look_up, _ = CpuKernels(dtype, 2).tied_embeddings(table, Norm(torch.ones(48), 1e-5))
+    assert torch.equal(look_up(token_ids).to(dtype), table[token_ids].to(dtype))
+
+
 def test_int8_is_within_half_a_step_and_keeps_a_row_of_zeros():
     weight = torch.randn(1500, 40).bfloat16() * torch.logspace(-6, 3, 1500).bfloat16()[:, None]
     weight[7] = 0
-    steps, scales = Int8Linear().from_float(weight).operands()
+    rounded = quantize(FloatWeight(weight), "int8")
+    steps, scales = rounded.values.view(torch.int8), rounded.row_scales
     assert ((steps * scales[:, None] - weight).abs() <= 0.5001 * scales[:, None]).all()
     assert set(steps.abs().amax(1).tolist()) == {0, 127}
 

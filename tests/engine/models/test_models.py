@@ -9,7 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from engine.distributed.parallel import Parallel, Shard
 from engine.errors import SetupError
-from engine.kernels.linear.int8 import Int8Linear
+from engine.kernels.linear.rounding import quantize
+from engine.kernels.linear.unquantized import FloatWeight
 from engine.kernels.reference import ReferenceKernels
 from engine.models.checkpoint import cut
 from engine.models.config import built_in_spec, read_spec
@@ -83,15 +84,19 @@ def test_16_bit_types_stay_close(tiny_folder, tiny_oracle, dtype, tolerance):
     tiny_oracle.check_samples(range(40), bench.samples(1), tolerance)
 
 
+@pytest.mark.parametrize("quantization", ["int8", "fp8", "int4"])
 @pytest.mark.parametrize("name", ["float16 with biases", "tied bfloat16", "qwen3 with experts", "gemma 3"])
-def test_int8_gives_what_transformers_does_with_the_rounded_weights(name, tmp_path):
-    folder = save_tiny(tmp_path, **CHECKPOINTS[name])
-    oracle, bench = Oracle(folder), Bench(runner=load_runner(folder, quantization="int8"), kv_blocks=128)
-    for module in oracle.model.modules():
+def test_rounding_at_load_time_gives_what_transformers_does_with_those_weights(name, quantization, tmp_path):
+    folder = save_tiny(tmp_path, **CHECKPOINTS[name] | {"hidden_size": 96})
+    runner = load_runner(folder, quantization=quantization)
+    oracle, bench = Oracle(folder), Bench(runner=runner, kv_blocks=128)
+    for path, module in oracle.model.named_modules():
         for kind, weight in list(module.named_parameters(recurse=False)):
             if weight.dim() == 3 or (kind == "weight" and isinstance(module, torch.nn.Linear)):
-                values, scales = Int8Linear().from_float(weight.detach().flatten(0, -2)).operands()
-                setattr(module, kind, torch.nn.Parameter((values * scales[:, None]).view_as(weight)))
+                rounded = quantize(
+                    FloatWeight(weight.detach().flatten(0, -2)), quantization, path == "lm_head"
+                )
+                setattr(module, kind, torch.nn.Parameter(rounded.dense().view_as(weight)))
     bench.submit(1, range(70), 10, sampling=WITH_LOGPROBS)
     bench.finish()
     oracle.check_samples(range(70), bench.samples(1))

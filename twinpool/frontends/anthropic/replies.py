@@ -47,7 +47,12 @@ class MessageReply(BlockWriter):
         super().__init__(options.chat)
         self._context = context
         self._options = options
-        self._head = {"id": new_id("msg"), "type": "message", "role": "assistant", "model": model.names[0]}
+        self._head = {
+            "id": new_id("msg"),
+            "type": "message",
+            "role": "assistant",
+            "model": context.adapter or model.names[0],
+        }
         self._content: list[Object] = []  # The blocks that have ended.
 
     def error_events(self, error: RequestError) -> list[Object]:

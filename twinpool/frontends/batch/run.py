@@ -42,7 +42,7 @@ def run(source: Path, target: Path, settings: Settings) -> None:
             f"no line of {source} is a request in OpenAI's batch format. Line {first.number}: {first.problem}"
         )
     unset = {name: value for name, value in _BATCH_DEFAULTS.items() if name not in settings.model_fields_set}
-    with Results(target, settings.model_names) as results:
+    with Results(target, (*settings.model_names, *settings.adapters)) as results:
         if results.unchecked:
             log.warning(
                 "%d results in %s do not record their requests, so they are matched by custom_id alone",

@@ -62,13 +62,16 @@ def build_app(service: Service, client_timeout_s: float, root_path: str = "") ->
 
     def model_card(name: str) -> dict[str, Any]:
         facts = {"root": service.model.source, "max_model_len": service.cluster.max_model_len or None}
+        if adapter := service.cluster.adapters.get(name):
+            facts |= {"root": adapter.source, "parent": service.model.names[0]}
         return {"id": name, "object": "model", "created": started, "owned_by": "twinpool", **facts}
 
     async def models(request: web.Request) -> web.Response:
-        return json_response({"object": "list", "data": list(map(model_card, service.model.names))})
+        names = (*service.model.names, *service.cluster.adapters)
+        return json_response({"object": "list", "data": list(map(model_card, names))})
 
     async def model(request: web.Request) -> web.Response:
-        require_model(service.model, name := request.match_info["name"])
+        require_model(service.model, service.validator, name := request.match_info["name"])
         return json_response(model_card(name))
 
     async def cluster(request: web.Request) -> web.Response:
@@ -124,7 +127,7 @@ def build_app(service: Service, client_timeout_s: float, root_path: str = "") ->
         partial(_direct, count_tokens),
         ANTHROPIC,
     )
-    get("/v1/models", "The model, under each of its names", models)
+    get("/v1/models", "The model, under each of its names, and the adapters", models)
     get("/v1/models/{name:.+}", "The model", model)
     post("/tokenize", "Text or messages as token ids", TokenizeBody, partial(_direct, tokenize))
     post("/detokenize", "Token ids as text", DetokenizeBody, partial(_direct, detokenize))
@@ -142,9 +145,9 @@ def build_app(service: Service, client_timeout_s: float, root_path: str = "") ->
     get("/v1/cluster", "The workers and the KV transfers", cluster)
     get("/v1/requests/{id:.+}", "Where a request was placed, why, and its times", explain)
     get("/dashboard", "The cluster as a live page", dashboard)
-    for path, summary, handler in admin.routes(service):
+    for path, summary, handler, body in admin.routes(service, client_timeout_s):
         app.router.add_post(path, handler)
-        operations.append(openapi.Operation("post", path, summary))
+        operations.append(openapi.Operation("post", path, summary, body))
     get("/openapi.json", "This API as an OpenAPI document", document)
     get("/docs", "This API as a page", page)
     return app

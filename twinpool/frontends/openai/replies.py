@@ -201,7 +201,7 @@ class ChatReply(Reply):
 def new_reply(
     model: "Model", context: RequestContext, reply_options: CompletionReplyOptions | ChatReplyOptions
 ) -> Reply:
-    name, logprobs = model.names[0], LogprobWriter(model.tokenizer.token_bytes)
+    name, logprobs = context.adapter or model.names[0], LogprobWriter(model.tokenizer.token_bytes)
     if isinstance(reply_options, ChatReplyOptions):
         return ChatReply(name, context, reply_options, logprobs)
     return CompletionReply(name, context, reply_options, logprobs)

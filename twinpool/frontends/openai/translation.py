@@ -7,6 +7,7 @@ All the work whose cost a client's text decides is done here: parsing, templatin
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
+from engine.scheduling.request import Adapter
 from twinpool.errors import RequestError
 from twinpool.frontends.openai.bodies import (
     Body,
@@ -40,7 +41,7 @@ def translate_completion(
     model: "Model", validator: Validator, given: Given
 ) -> Translation[CompletionReplyOptions]:
     body = CompletionBody.parse(given)
-    require_model(model, body.model)
+    adapter = require_model(model, validator, body.model)
     check_choice_count(len(body.prompt), body.n)
     special = body.add_special_tokens is not False
     max_tokens = 1 if body.max_tokens == 0 else body.max_completion_tokens or body.max_tokens
@@ -58,6 +59,7 @@ def translate_completion(
         default_max_tokens=_COMPLETION_MAX_TOKENS,
         grammar=write_grammar(shape),
         grammar_param=param,
+        adapter=adapter,
     )
     echoes = []
     if body.echo:
@@ -82,7 +84,7 @@ def translate_chat_body(
     model: "Model", validator: Validator, body: ChatBody
 ) -> Translation[ChatReplyOptions]:
     chat = model.chat
-    require_model(model, body.model)
+    adapter = require_model(model, validator, body.model)
     shape, shape_param = body.shape()
     choice = tool_choice(body)
     turn = chat.turn(_conversation(body, chat), shape, choice)
@@ -98,6 +100,7 @@ def translate_chat_body(
         grammar=turn.grammar,
         grammar_param=shape_param if shape and not choice.required else "tools",
         output=turn.output,
+        adapter=adapter,
     )
     if len(turn.output.call_prefill) * (body.n or 1) > _MAX_PARSED_PREFILL_CHARS:
         message = f"The final message's tool calls, times n, are over {_MAX_PARSED_PREFILL_CHARS} characters."
@@ -109,24 +112,33 @@ def translate_plain(model: "Model", validator: Validator, fields: dict[str, Any]
     """For gRPC, whose reply is unparsed text. `fields` has one of prompt, token_ids and messages."""
     asked = PlainBody.parse(fields)
     options, shape = asked.sampling_options(), asked.structured_outputs
+    adapter = require_model(model, validator, fields.get("model"))
     if "messages" in fields:
         turn = model.chat.turn(_conversation(ChatInput.parse(fields), model.chat), shape, ToolChoice())
         token_ids = encode(model, validator, turn.prompt, "messages", add_special_tokens=False)
         output = OutputConfig(turn.output.starts_message, markers=model.chat.reasoning_markers)
         return GenerationRequest(
-            [token_ids], options, "messages", asked.logprobs, grammar=turn.grammar, output=output
+            [token_ids],
+            options,
+            "messages",
+            asked.logprobs,
+            grammar=turn.grammar,
+            output=output,
+            adapter=adapter,
         )
     if fields.get("prompt"):
         token_ids, param = encode(model, validator, fields["prompt"], "prompt"), "prompt"
     else:
         token_ids, param = fields["token_ids"], "token_ids"
-    return GenerationRequest([token_ids], options, param, asked.logprobs, grammar=write_grammar(shape))
+    return GenerationRequest(
+        [token_ids], options, param, asked.logprobs, grammar=write_grammar(shape), adapter=adapter
+    )
 
 
 def tokenize(model: "Model", validator: Validator, given: Given) -> dict[str, Any]:
     """The reply of /tokenize."""
     body = TokenizeBody.parse(given)
-    require_model(model, body.model)
+    require_model(model, validator, body.model)
     if (body.prompt is not None) == bool(body.messages):
         raise RequestError("Give either prompt or messages.", "prompt")
     text = model.chat.prompt(_conversation(body, model.chat)).text if body.prompt is None else body.prompt
@@ -147,7 +159,7 @@ def tokenize(model: "Model", validator: Validator, given: Given) -> dict[str, An
 
 def count_chat_tokens(model: "Model", validator: Validator, body: ChatBody) -> int:
     """The length of the prompt, even if it is somewhat too long to be served."""
-    require_model(model, body.model)
+    require_model(model, validator, body.model)
     text = model.chat.prompt(_conversation(body, model.chat)).text
     _check_characters(model, validator, text, "messages")
     return len(model.tokenizer.encode(text, bool(body.add_special_tokens)))
@@ -156,15 +168,18 @@ def count_chat_tokens(model: "Model", validator: Validator, body: ChatBody) -> i
 def detokenize(model: "Model", validator: Validator, given: Given) -> dict[str, Any]:
     """The reply of /detokenize."""
     body = DetokenizeBody.parse(given)
-    require_model(model, body.model)
+    require_model(model, validator, body.model)
     validator.check_token_ids(body.tokens, "tokens")
     return {"prompt": model.tokenizer.spell(body.tokens)}
 
 
-def require_model(model: "Model", name: str | None) -> None:
-    if name and name not in (*model.names, *_ANY_MODEL):
-        message = f"The model {name[:200]!r} is not served here; {model.names[0]!r} is."
+def require_model(model: "Model", validator: Validator, name: str | None) -> Adapter | None:
+    """The adapter of that name, or None for the base model."""
+    if name and name not in (*model.names, *validator.adapters, *_ANY_MODEL):
+        others = ", and the adapters that /v1/models lists" if validator.adapters else ""
+        message = f"The model {name[:200]!r} is not served here; {model.names[0]!r} is{others}."
         raise RequestError(message, "model", "model_not_found", status=404)
+    return validator.adapters.get(name or "")
 
 
 def encode(

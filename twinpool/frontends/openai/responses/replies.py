@@ -25,7 +25,7 @@ class ResponseReply(BlockWriter):
             "id": new_id("resp"),
             "object": "response",
             "created_at": int(time.time()),
-            "model": model.names[0],
+            "model": context.adapter or model.names[0],
             **options.echo,
             "previous_response_id": None,
             "store": False,
