@@ -256,7 +256,7 @@ class KernelCheck:
     def _random(self, *shape: int, scale: float = 1.0) -> torch.Tensor:
         return (scale * torch.randn(shape, generator=self._generator)).to(self._device, self._dtype)
 
-    def _compare(self, ours: torch.Tensor, theirs: torch.Tensor, dtype: torch.dtype | None = None) -> None:
+    def _compare(self, ours: torch.Tensor, theirs: torch.Tensor, *, dtype: torch.dtype | None = None) -> None:
         error = float(((ours.float() - theirs.float()).abs().amax(-1) / theirs.float().abs().amax(-1)).max())
         if not error <= _TOLERANCE[dtype or self._dtype]:
             raise ArithmeticError(f"differs from the reference by {error:.2g} of a row's largest value")

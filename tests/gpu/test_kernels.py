@@ -10,6 +10,8 @@ from engine.kernels.attention.metadata import Bucket
 from engine.kernels.checks import Coding, KernelCheck, failed_checks
 from engine.kernels.fp8 import to_fp8
 from engine.kernels.linear.quantized import Code
+from engine.kernels.linear.rounding import quantize
+from engine.kernels.linear.unquantized import FloatWeight
 from engine.kernels.reference import ReferenceKernels
 from engine.models.spec import ModelSpec
 from tests.support.models import triton_kernels
@@ -174,3 +176,23 @@ def test_the_checks_notice_mistakes_in_attention(device, monkeypatch, mistake):
         ReferenceKernels(device, torch.bfloat16, Mistaken(HND)), spec, torch.bfloat16
     )
     assert not failed_checks(ReferenceKernels(device, torch.bfloat16), spec, torch.bfloat16)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("by_block", [False, True])
+def test_large_steps_use_torchs_fp8_product(device, monkeypatch, by_block):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("only sm_90 takes both scalings")
+    weight = quantize(FloatWeight(torch.randn(128, 256)), "fp8")
+    if by_block:
+        weight = replace(
+            weight, row_scales=torch.ones(128), scales=torch.tensor([[0.01, 0.03]]).repeat(128, 1)
+        )
+    project = triton_kernels(spec_of(), device, torch.bfloat16).projection(weight)
+    calls, real = [], torch._scaled_mm
+    monkeypatch.setattr(torch, "_scaled_mm", lambda *args, **kwargs: calls.append(1) or real(*args, **kwargs))
+    for rows, tolerance in ((8, 0.01), (70, 0.04)):
+        x = torch.randn(rows, 256).bfloat16()
+        expected = x.float() @ weight.dense().T
+        assert (project(x.to(device)).cpu() - expected).norm() < tolerance * expected.norm()
+    assert len(calls) == 1

@@ -1,5 +1,6 @@
 """Tiny models through the Triton kernels: eager, in graphs, and with steps launched ahead."""
 
+import os
 import random
 import re
 
@@ -8,12 +9,15 @@ import torch
 
 from engine.execution.profiling import synthetic_plan
 from engine.kernels.checks import failed_checks
+from engine.models.spec import LoraLimits
 from engine.scheduling.request import SamplingParams
+from tests.support.adapters import install, save_adapter
 from tests.support.architectures import save_shrunk
 from tests.support.emulated_gpu.trace import details
 from tests.support.graphs import with_graphs
 from tests.support.models import GEMMA, MOE, Oracle, save_tiny
 from tests.support.policy import Bench
+from tests.support.quantized import FORMATS, SIZES, quantize_folder
 
 WITH_LOGPROBS = SamplingParams(logprobs=0)
 
@@ -79,6 +83,36 @@ def test_each_kind_of_kv_matches_transformers(load, tmp_path, trace, name, has_g
     Oracle(tmp_path).check_samples(range(30), bench.samples(1))
 
 
+ALL_SHAPES = os.environ.get("TWINPOOL_TEST_ALL_SHAPES")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("name", FORMATS if ALL_SHAPES else ["gptq in activation order", "nvfp4"])
+def test_quantised_checkpoints_match_transformers(load, tmp_path, name):
+    experts = {"moe_intermediate_size": 32, "num_experts": 3}
+    twin = save_tiny(tmp_path / "model", **SIZES | MOE | experts)
+    bench = Bench(runner=with_graphs(load(quantize_folder(twin, name)), 1), kv_blocks=32)
+    bench.submit(1, range(20), 2, sampling=WITH_LOGPROBS)
+    bench.finish_overlapped()
+    Oracle(twin).check_samples(range(20), bench.samples(1))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_adapters_that_come_after_the_graphs_match_peft(load, tiny_folder, tiny_oracle, tmp_path, trace):
+    runner = with_graphs(load(tiny_folder, lora=LoraLimits(2, 8)), 3)
+    oracles = [tiny_oracle, *(save_adapter(tmp_path / str(slot), tiny_folder, slot) for slot in (1, 2))]
+    bench = Bench(runner=runner, kv_blocks=32)
+    trace.take()
+    for slot in (1, 2):
+        install(runner.model, tmp_path / str(slot), slot)
+    assert not details(trace.take(), "wait", "pageable copy", "load")
+    for slot in (2, 0, 1):
+        bench.submit(slot + 1, range(9), 3, sampling=WITH_LOGPROBS, adapter_slot=slot)
+    bench.finish_overlapped()
+    for slot, oracle in enumerate(oracles):
+        oracle.check_samples(range(9), bench.samples(slot + 1))
+
+
 def test_16_bits_stay_close(load, tiny_folder, tiny_oracle, dtype):
     bench = Bench(runner=load(tiny_folder, dtype), kv_blocks=32)
     bench.submit(1, range(40), 1, sampling=WITH_LOGPROBS)
@@ -104,11 +138,13 @@ def test_launching_never_waits_for_the_gpu(load, tiny_folder):
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize("quantization", ["none", "int8"])
+@pytest.mark.parametrize(
+    ("quantization", "changes"), [("none", {}), ("fp8", {"fp8_kv": True, "lora": LoraLimits(2, 8)})]
+)
 def test_after_start_up_no_launch_waits_copies_pageable_memory_or_loads_a_kernel(
-    load, tiny_folder, trace, quantization
+    load, tiny_folder, trace, quantization, changes
 ):
-    runner = with_graphs(load(tiny_folder, torch.bfloat16, quantization), 2, max_tokens=16)
+    runner = with_graphs(load(tiny_folder, torch.bfloat16, quantization, **changes), 2, max_tokens=16)
     runner.cache.storage.zero_()
     assert not failed_checks(runner.model.kernels, runner.model.spec, torch.bfloat16)
     sampling = SamplingParams(temperature=1, top_p=0.9, top_k=5, min_p=0.01, logprobs=2)

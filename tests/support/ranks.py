@@ -7,9 +7,9 @@ from dataclasses import replace
 import torch
 
 from engine.distributed.parallel import Parallel, Shard
-from engine.execution.batch import Batch
 from engine.execution.kv_cache import KVCache
 from engine.execution.profiling import synthetic_plan
+from engine.execution.runner import Runner
 from engine.kernels.reference import ReferenceKernels
 from engine.models.checkpoint import Checkpoint
 from engine.models.files import fetch_weights
@@ -38,7 +38,7 @@ def logits_at_tp2(folder, spec, prompt, adapter_layers=()):
         cache = KVCache(model.spec, 256, torch.float32, CPU)
         (chunk,) = synthetic_plan([(0, len(prompt))], cache)
         chunk = replace(chunk, token_ids=list(prompt), adapter_slot=int(bool(adapter_layers)))
-        return model(Batch.of([chunk], model.kernels), cache)[0]
+        return Runner(model, cache)._forward([chunk], None, None)[0][0]
 
     with ThreadPoolExecutor(2) as threads:
         return next(threads.map(run, models))

@@ -63,6 +63,9 @@ _DRAFT_MODEL = "use `--speculative-tokens 4`, which drafts from the prompt; draf
 _TGI_ROPE = (
     'use `--hf-overrides \'{"rope_scaling": {"rope_type": "linear", "factor": 2}}\'`, with your factor'
 )
+_TGI_QUANTIZERS = {"eetq": "int8", "fp8": "fp8"} | dict.fromkeys(
+    ("awq", "gptq", "marlin", "compressed-tensors"), "checkpoint"
+)
 _KERNELS = "leave it out; a worker chooses its kernels at start-up, and logs them"
 _NO_COMPILER = "leave it out; nothing is compiled with torch, and --enforce-eager turns CUDA graphs off"
 _SCHEDULER = "leave it out; steps are sized to meet --itl-slo-ms, and requests go by their `priority`"
@@ -119,8 +122,7 @@ OTHER_FLAGS: dict[str, OtherFlag] = {
         "put generation_config.json in the model's folder, and then leave it out",
     ),
     "quantize": _choice(
-        {"eetq": {"quantization": "int8"}, "fp8": {"quantization": "fp8"}}
-        | {name: {"quantization": "checkpoint"} for name in ("awq", "gptq", "marlin", "compressed-tensors")},
+        {name: {"quantization": ours} for name, ours in _TGI_QUANTIZERS.items()},
         "use `--quantization int8` or `int4`, on a checkpoint that is not quantised",
     ),
     "rope_scaling": _config_override("rope_scaling"),

@@ -64,7 +64,7 @@ class CpuKernels(ReferenceKernels):
         lanes = torch.arange(PANEL_WIDTH)
         if packed.panels.dtype == simd.BFLOAT16_PAIRS:
             lanes = lanes.view(-1, 2).T.flatten()
-        by_lane = panels.unflatten(2, (PANEL_WIDTH, -1))  # The last dimension is 2 for `BFLOAT16_TERMS`.
+        by_lane = panels.view(*panels.shape[:2], PANEL_WIDTH, -1)  # The last is 2 for `BFLOAT16_TERMS`.
 
         def look_up(token_ids: torch.Tensor) -> torch.Tensor:
             return by_lane[token_ids // PANEL_WIDTH, :, lanes[token_ids % PANEL_WIDTH]].flatten(1)

@@ -48,7 +48,7 @@ def _fp8(weight: torch.Tensor) -> QuantizedWeight:
 
 def _int4(weight: torch.Tensor) -> QuantizedWeight:
     """Each group takes the scale with the least squared error, of a few. A scale may be negative."""
-    groups = weight.unflatten(1, (-1, INT4_GROUP))
+    groups: torch.Tensor = weight.unflatten(1, (-1, INT4_GROUP))
     low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
     extreme = torch.where(high > -low, high, low)
 

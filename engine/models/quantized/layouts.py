@@ -101,8 +101,9 @@ def _scaled(tensors: Tensors, stored: StoredQuantization) -> LinearWeight:
         scales = scales.repeat_interleave(rows, dim=0)[:outputs]
     elif inputs % scales.shape[1]:
         raise ValueError(f"its {inputs} inputs do not divide into {scales.shape[1]} groups")
-    has_zeros = zeros is not None and code in (Code.INT4, Code.INT8)
-    zeros = zeros.to(torch.int8).reshape(-1, scales.shape[1]).expand(scales.shape) if has_zeros else None
+    if zeros is not None:
+        is_integer = code in (Code.INT4, Code.INT8)
+        zeros = zeros.to(torch.int8).reshape(-1, scales.shape[1]).expand(scales.shape) if is_integer else None
     weight = QuantizedWeight(code, codes, row_scales, scales, zeros)
     return _regrouped(_sorted_by_group(weight, tensors.get("weight_g_idx"), group_size), group_size)
 
@@ -124,7 +125,8 @@ def _awq(tensors: Tensors, stored: StoredQuantization) -> LinearWeight:
     """[inputs, outputs / 8] words, and [groups, outputs / 8] words of zero points."""
 
     def by_output(words: torch.Tensor) -> torch.Tensor:
-        return _unpack_words(words, Code.INT4).unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1).T
+        by_word: torch.Tensor = _unpack_words(words, Code.INT4).unflatten(1, (-1, 8))
+        return by_word[..., _AWQ_ORDER].flatten(1).T
 
     codes, zeros = (
         pack_nibbles(by_output(tensors["qweight"])),

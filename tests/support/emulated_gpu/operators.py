@@ -160,8 +160,18 @@ def _efficient_attention(q, k, v, bias, needs_log_sum, dropout=0.0, is_causal=Fa
     return torch.nn.functional.scaled_dot_product_attention(q, k, v, bias, dropout, is_causal, scale=scale)
 
 
+def _scaled_mm(a, b, scale_a, scale_b, bias=None, scale_result=None, out_dtype=None, use_fast_accum=False):
+    def scaled(codes, scales):
+        for dim in (0, 1):
+            scales = scales.repeat_interleave(-(-codes.shape[dim] // scales.shape[dim]), dim)
+        return codes.float() * scales[: len(codes), : codes.shape[1]]
+
+    return scaled(a, scale_a) @ scaled(b, scale_b)
+
+
 # For operators that only a GPU has. Each gives the first result, as the others serve only for gradients.
 _CPU_FORMS = {
+    aten._scaled_mm.default: _scaled_mm,
     aten._fused_rms_norm.default: _rms_norm,
     aten._scaled_dot_product_efficient_attention.default: _efficient_attention,
 }

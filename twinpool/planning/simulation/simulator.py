@@ -24,6 +24,7 @@ from cluster.routing.router import Router
 from cluster.routing.workers import WorkerState
 from cluster.timeline import Timeline
 from cluster.worker.policy import Input, WorkerPolicy
+from engine.models.adapters.weights import InstallAdapterLayer
 from engine.scheduling.blocks import BLOCK_SIZE
 from engine.scheduling.plan import Plan
 from engine.scheduling.request import Request, Sample, Token
@@ -253,7 +254,7 @@ class Simulation:
         if isinstance(command, Connect):
             up_s = self._now_s + self._connect_s
             self._at(up_s, self._router.handle, worker.state.id, LinkUp(command.link_id), up_s)
-        elif not isinstance(command, Disconnect | LeaderAddress):
+        elif not isinstance(command, Disconnect | LeaderAddress | InstallAdapterLayer):
             self._tell(worker, command)
 
     def _tell(self, worker: _Worker, message: Input) -> None:
