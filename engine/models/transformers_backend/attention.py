@@ -7,9 +7,38 @@ import torch
 from torch.nn import functional
 
 from engine.kernels.attention.backend import AttentionLayer
+from engine.kernels.interface import HeadNorms, Norm, Projection
 from engine.models.interface import Model
+from engine.models.spec import ModelSpec
+from engine.models.transformers_backend import copies
 from engine.models.transformers_backend.anatomy import AttentionCall
-from engine.models.transformers_backend.step import Step
+from engine.models.transformers_backend.step import Rotation, Step, running_step
+
+
+def fits_a_block(call: AttentionCall, spec: ModelSpec) -> bool:
+    """Whether it needs no padding."""
+    shape = (call.heads, call.kv_heads, call.key_dim, call.value_dim)
+    return shape == (spec.heads, spec.kv_heads, spec.head_dim, spec.head_dim)
+
+
+class FusedAttention:
+    """The `forward` of a module that `copies.is_plain_attention`. The kernel applies the head norms and RoPE."""
+
+    def __init__(self, module: Any, qkv: Projection, layer: AttentionLayer) -> None:
+        self._qkv, self._layer, self._output = qkv, layer, module.o_proj.forward
+        self._head_norms = None
+        if copies.has_head_norms(module):
+            norms = (Norm(each.weight, each.variance_epsilon) for each in (module.q_norm, module.k_norm))
+            self._head_norms = HeadNorms(*norms)
+
+    def __call__(
+        self, hidden_states: torch.Tensor, position_embeddings: Rotation, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, None]:
+        step = running_step.get()
+        step.rotate_by(position_embeddings)
+        attended = step.attend(self._qkv(hidden_states[0].contiguous()), self._layer, self._head_norms)
+        step.layer_done()
+        return self._output(attended[None]), None
 
 
 class PagedAttention:
@@ -25,8 +54,7 @@ class PagedAttention:
         self._heads = slice(heads.start, heads.stop)
         self._kv_heads = slice(kv_heads.start * len(layers), kv_heads.stop * len(layers))
         self._places = [model.spec.kv_layout.place(layer) for layer in layers]
-        block_shape = (model.spec.heads, model.spec.head_dim, model.spec.head_dim, 1)
-        self._fits = (len(heads), call.key_dim, call.value_dim, len(layers)) == block_shape
+        self._fits = fits_a_block(call, model.shard.whole)
 
     def __call__(
         self,
@@ -69,6 +97,7 @@ class PagedAttention:
         value: torch.Tensor,
         layers: list[AttentionLayer],
     ) -> torch.Tensor:
+        step.rotate_by(None)  # The model has applied its own.
         if self._fits:
             out = step.attend(torch.cat((query, key, value), dim=1).flatten(1), layers[0])
             step.layer_done()

@@ -1,7 +1,7 @@
 """One rank's shard of a model whose layers are transformers' own."""
 
 import copy
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,14 +13,20 @@ from engine.distributed.parallel import Shard
 from engine.distributed.process_groups import ProcessGroups
 from engine.execution.batch import Batch
 from engine.execution.kv_cache import KVCache
-from engine.kernels.interface import Attention, Kernels
+from engine.kernels.attention.backend import AttentionLayer
+from engine.kernels.interface import Attention, Kernels, Projection
 from engine.kernels.linear.rounding import Quantization
 from engine.models.checkpoint import Checkpoint
 from engine.models.interface import Model
 from engine.models.spec import ModelSpec
-from engine.models.transformers_backend import hooks, skeleton
+from engine.models.transformers_backend import copies, hooks, skeleton
 from engine.models.transformers_backend.anatomy import AttentionCall, CacheUser, anatomy_of, keep_latent
-from engine.models.transformers_backend.attention import LatentAttention, PagedAttention
+from engine.models.transformers_backend.attention import (
+    FusedAttention,
+    LatentAttention,
+    PagedAttention,
+    fits_a_block,
+)
 from engine.models.transformers_backend.cache_users import CacheUserRunner
 from engine.models.transformers_backend.description import parts_with_layers
 from engine.models.transformers_backend.operators import Operators
@@ -90,8 +96,10 @@ class TransformersDecoder(Model):
     def forward(
         self, hidden: torch.Tensor, batch: Batch, cache: KVCache, progress: LayerProgress | None = None
     ) -> None:
+        rope = torch.empty(len(hidden), self.spec.head_dim, device=hidden.device)
+
         def run(hidden: torch.Tensor, attend: Attention) -> None:
-            step = Step(batch, cache, attend, progress, hidden[None], self._running_layers)
+            step = Step(batch, cache, attend, rope, progress, hidden[None], self._running_layers)
             resets = (running_step.set(step), hooks.attention_function.set(self._run_part_with_module))
             try:
                 result = self._decoder(
@@ -108,9 +116,7 @@ class TransformersDecoder(Model):
             hidden.copy_(result[0])
 
         self.adapters.select(batch.adapter_slots)
-        no_rotation = torch.zeros(len(hidden), self.spec.head_dim, device=hidden.device)
-        no_rotation[:, : self.spec.head_dim // 2].fill_(1)  # The model has applied its own.
-        self.kernels.run_layers([run], hidden, batch.attention, no_rotation, cache, replayable=False)
+        self.kernels.run_layers([run], hidden, batch.attention, rope, cache, replayable=False)
 
     def head(self, hidden: torch.Tensor) -> torch.Tensor:
         if not len(hidden):
@@ -150,8 +156,18 @@ class TransformersDecoder(Model):
         # What a cache user keeps must be the same on every TP rank, as a latent is by itself.
         users = [model.get_submodule(part.module) for part in anatomy.parts if isinstance(part, CacheUser)]
         kept_whole = {each for user in users if not hasattr(user, "kv_b_proj") for each in user.modules()}
+        calls = [part for part in anatomy.parts if isinstance(part, AttentionCall)]
+        times_called = Counter(call.module for call in calls)
+        fusable = {
+            call.module
+            for call in calls
+            if times_called[call.module] == 1 and fits_a_block(call, self.shard.whole)
+        }
+        self._fused_qkv: dict[nn.Module, Projection | None] = {}
 
         def place(name: str, module: nn.Module) -> None:
+            if name in fusable and copies.is_plain_attention(module):
+                self._fused_qkv[module] = operators.fused_qkv(name, module)
             operators.replace(name, module, keep_whole=module in kept_whole)
             widen_the_rest(module)
             module._apply(lambda tensor: tensor.to(device), recurse=False)
@@ -179,12 +195,7 @@ class TransformersDecoder(Model):
             module = self._model.get_submodule(part.module)
             in_stage = range(layers.start - own.start, layers.stop - own.start)
             if isinstance(part, AttentionCall):
-                if part.is_latent:
-                    keep_latent(module)
-                    self._parts[module].append(LatentAttention(part, in_stage, self))
-                else:
-                    kv_scales = self._kv_scales.get(part.decoder_layer, (1.0, 1.0))
-                    self._parts[module].append(PagedAttention(part, in_stage, self, kv_scales))
+                self._attach_attention(module, part, in_stage)
                 continue
             forward = forwards.setdefault(module, module.forward)
             self._parts[module].append(CacheUserRunner(part, in_stage, self, forward))
@@ -192,3 +203,17 @@ class TransformersDecoder(Model):
             for each in module.modules():
                 if hasattr(each, "config"):
                     each.config = plain_config
+
+    def _attach_attention(self, module: Any, call: AttentionCall, layers: range) -> None:
+        kv_scales = self._kv_scales.get(call.decoder_layer, (1.0, 1.0))
+        if qkv := self._fused_qkv.get(module):
+            group, index = self.spec.kv_layout.place(layers.start)
+            layer = AttentionLayer(
+                index, call.window, group, module.scaling, chunked=call.chunked, kv_scales=kv_scales
+            )
+            module.forward = FusedAttention(module, qkv, layer)
+        elif call.is_latent:
+            keep_latent(module)
+            self._parts[module].append(LatentAttention(call, layers, self))
+        else:
+            self._parts[module].append(PagedAttention(call, layers, self, kv_scales))

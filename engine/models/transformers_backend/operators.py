@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn import functional
-from transformers.activations import SiLUActivation
-from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 from transformers.pytorch_utils import Conv1D
 
 from engine.errors import SetupError
 from engine.kernels.experts import GroupedProjection, MixtureOfExperts
+from engine.kernels.interface import Projection
 from engine.kernels.linear.method import LinearShard, LinearWeight
 from engine.kernels.linear.quantized import fuse
 from engine.kernels.linear.rounding import quantize
@@ -22,6 +21,7 @@ from engine.kernels.lora import LoraStack
 from engine.models.adapters.targets import target_of
 from engine.models.checkpoint import cut
 from engine.models.interface import Model
+from engine.models.transformers_backend import copies
 from engine.models.transformers_backend.quantized_weights import take_experts, take_linear
 
 # The same shards, with inputs and outputs that are whole on every rank.
@@ -36,13 +36,6 @@ def is_experts(module: nn.Module) -> bool:
 def is_llama4_experts(module: nn.Module) -> bool:
     """transformers would run every one of these on every token."""
     return type(module).__name__ == "Llama4TextMoe"
-
-
-def _runs_code_of(module: nn.Module, original: type[nn.Module]) -> bool:
-    """transformers gives each architecture a copy of the classes that it shares with another."""
-    own, other = (getattr(each.forward, "__code__", None) for each in (type(module), original))
-    parts = ("co_code", "co_names", "co_consts")
-    return all(getattr(own, part, None) == getattr(other, part) for part in parts)
 
 
 class Operators:
@@ -68,12 +61,36 @@ class Operators:
             self._experts(module)
         elif is_llama4_experts(module):
             self._llama4_experts(module)
-        elif _runs_code_of(module, LlamaMLP) and isinstance(module.act_fn, SiLUActivation | nn.SiLU):
+        elif copies.is_gated_mlp(module):
             self._gated_mlp(name, module)
-        elif _runs_code_of(module, LlamaRMSNorm) and module.weight.dtype == self._kernels.activation_dtype:
+        elif copies.is_rms_norm(module) and module.weight.dtype == self._kernels.activation_dtype:
             module.forward = lambda x: functional.rms_norm(
                 x, x.shape[-1:], module.weight, module.variance_epsilon
             )
+
+    def fused_qkv(self, name: str, module: Any) -> Projection | None:
+        """Of plain attention, as one product. None if the model's plan does not divide its heads."""
+        linears = {f"{name}.{each}_proj": getattr(module, f"{each}_proj") for each in "qkv"}
+        if self._shard.parallel.tensor > 1 and any(self._style(each) != "colwise" for each in linears):
+            return None
+        shards, weights, biases = [], [], []
+        for path, linear in linears.items():
+            weight = take_linear(linear)
+            rows = self._own_outputs(path, weight.shape[0], "colwise")
+            shards.append(LinearShard(path, weight.shape[0], weight.shape[1], rows))
+            weights.append(weight.cut(rows, None))
+            biases += [] if linear.bias is None else [cut(linear.bias, rows, None)]
+            _drop_weight(linear)
+        self._fused.update(linears.values())
+        bias = torch.cat(biases) if biases else None
+        return self._kernels.projection(self._stored(fuse(weights)), bias, lora_stack=self._stack_for(shards))
+
+    def _own_outputs(self, name: str, outputs: int, style: str) -> range:
+        """With fewer KV heads than TP ranks, neighbouring ranks replicate one."""
+        if style == "colwise" and name.endswith((".k_proj", ".v_proj")):
+            heads, size = self._shard.kv_heads, outputs // self._shard.whole.kv_heads
+            return range(heads.start * size, heads.stop * size)
+        return self._shard.of(outputs)
 
     def _style(self, name: str) -> str | None:
         return self._plan.get(re.sub(r"\.\d+\.", ".*.", name))
@@ -81,8 +98,6 @@ class Operators:
     def _gated_mlp(self, name: str, module: Any) -> None:
         """Two products, with the activation fused into the first."""
         linears = (module.gate_proj, module.up_proj, module.down_proj)
-        if any(type(each) is not nn.Linear or each.bias is not None for each in linears):
-            return
         gate, up, down = map(take_linear, linears)
         inner, hidden = gate.shape
         own = self._shard.of(inner) if self._style(f"{name}.down_proj") else None
@@ -94,8 +109,8 @@ class Operators:
         groups = self._groups
 
         def forward(x: torch.Tensor) -> torch.Tensor:
-            out = second(first(x.reshape(-1, x.shape[-1]).contiguous()))
-            return (groups.all_reduce(out) if own else out).view(*x.shape[:-1], -1)
+            out = second(first(x.reshape(-1, hidden).contiguous()))
+            return (groups.all_reduce(out) if own else out).view(x.shape)
 
         module.forward = forward
         for each in linears:
@@ -107,10 +122,7 @@ class Operators:
         (outputs, inputs), bias = weight.shape, module.bias
         rows = columns = None
         if style in ("colwise", "colwise_gather_output"):
-            rows = self._shard.of(outputs)
-            if style == "colwise" and name.endswith((".k_proj", ".v_proj")):
-                heads, size = self._shard.kv_heads, outputs // self._shard.whole.kv_heads
-                rows = range(heads.start * size, heads.stop * size)
+            rows = self._own_outputs(name, outputs, style)
             bias = None if bias is None else cut(bias, rows, None)
         elif style in ("rowwise", "rowwise_split_input"):
             columns = self._shard.of(inputs)
