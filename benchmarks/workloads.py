@@ -27,11 +27,15 @@ def fresh_prompt(tokens: int) -> list[int]:
 
 
 def token_times(
-    url: str, prompt: list[int] | str, tokens: int, first: threading.Event | None = None
+    url: str,
+    prompt: list[int] | str,
+    tokens: int,
+    first: threading.Event | None = None,
+    model: str | None = None,
 ) -> list[float]:
     """Seconds from sending a greedy request to each event of its stream."""
     body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True, "stream": True}
-    body |= {"stream_options": {"include_usage": True}}
+    body |= {"stream_options": {"include_usage": True}} | ({"model": model} if model else {})
     request = urllib.request.Request(
         f"{url}/v1/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
     )

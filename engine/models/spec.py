@@ -7,6 +7,8 @@ from functools import cached_property
 from engine.scheduling.blocks import BLOCK_SIZE
 from engine.scheduling.kv.layout import KVLayout
 
+ROUNDED_BITS = {"int8": 8.0, "fp8": 8.0, "int4": 4.5}  # For each weight under `--quantization`.
+
 
 @dataclass(frozen=True)
 class Experts:
@@ -143,6 +145,14 @@ class ModelSpec:
             used = experts.count * (1 - (1 - experts.per_token / experts.count) ** tokens)
             inner += len(experts.layers) * (used * experts.intermediate_size - self.intermediate_size)
         return self.hidden_size * (2 * self.layers * (self.heads + self.kv_heads) * self.head_dim + 3 * inner)
+
+    def layer_bytes(self, value_bytes: int, quantization: str, tokens: float = math.inf) -> float:
+        """The size of `layer_weights`, if a quantised checkpoint leaves no layer out."""
+        dense_bits = expert_bits = ROUNDED_BITS.get(quantization, 8 * value_bytes)
+        if self.quantized:
+            dense_bits, expert_bits = self.quantized.dense_bits, self.quantized.expert_bits
+        dense = self.layer_weights(tokens=0)
+        return (dense * dense_bits + (self.layer_weights(tokens) - dense) * expert_bits) / 8
 
     def kv_value_bytes(self, value_bytes: int) -> int:
         """In the KV cache, if the model's type has this size."""

@@ -24,7 +24,6 @@ _SHOWN = (
     "kv_cache_dtype",
     "max_model_len",
 )
-_ROUNDED_BITS = {"int8": 8.0, "fp8": 8.0, "int4": 4.5}
 _PARALLEL = ("tensor_parallel_size", "pipeline_parallel_size")
 
 
@@ -68,6 +67,7 @@ def check(model_argument: str | None, as_json: bool, **options: Any) -> None:
 def _examine(settings: Settings, findings: Findings) -> None:
     """Sizes come before refusals, since they also help with a model that is not served."""
     from engine.models import config, dummy, files
+    from engine.models.spec import ROUNDED_BITS
     from twinpool.serving.model import fit_to_workers
 
     described = None
@@ -79,7 +79,7 @@ def _examine(settings: Settings, findings: Findings) -> None:
         if described := config.quantization_of(raw, folder):
             findings.quantization = described["quant_method"]
         spec = config.spec_of(raw, settings.model_impl)
-    if settings.quantization in _ROUNDED_BITS and not described:
+    if settings.quantization in ROUNDED_BITS and not described:
         findings.quantization = settings.quantization
     spec = replace(spec, fp8_kv=settings.kv_cache_dtype == "fp8")
     try:
@@ -106,12 +106,8 @@ def _measure(spec: "ModelSpec", settings: Settings, findings: Findings) -> None:
     findings.kv_bytes_per_token = spec.kv_values_per_token * spec.kv_value_bytes(value_bytes)
     findings.state_bytes_per_sequence = state_bytes
     findings.kv_bytes_at_context_length = blocks * block_bytes + state_bytes
-    dense_bits = expert_bits = _ROUNDED_BITS.get(settings.quantization, 8 * value_bytes)
-    if spec.quantized:
-        dense_bits, expert_bits = spec.quantized.dense_bits, spec.quantized.expert_bits
-    dense = spec.layer_weights(tokens=0)
-    layer_bits = dense * dense_bits + (spec.layer_weights() - dense) * expert_bits
-    findings.weight_bytes = round(layer_bits / 8) + spec.embedding_weights * value_bytes
+    layer_bytes = round(spec.layer_bytes(value_bytes, settings.quantization))
+    findings.weight_bytes = layer_bytes + spec.embedding_weights * value_bytes
     findings.unbatched_modules = list(spec.transformers.unbatched) if spec.transformers else []
 
 

@@ -130,7 +130,7 @@ def plan(
         def costs(shape: Parallel) -> Profile:
             if measured and measured.parallel != shape:
                 raise SetupError(f"{profile} is of {measured.parallel} workers, and not of {shape}")
-            return measured or from_data_sheet(spec, hardware or "", link, gpus, shape)
+            return measured or from_data_sheet(spec, hardware or "", link, gpus, shape, settings.quantization)
 
         slos = Slos(settings.ttft_slo_ms, settings.itl_slo_ms)
         pools = topology.prefill_workers, topology.decode_workers
@@ -202,4 +202,4 @@ def _spec(settings: Settings) -> "ModelSpec":
     with collector.paused():
         from twinpool.serving.model import fetch_spec
 
-        return fetch_spec(settings)[1]
+        return replace(fetch_spec(settings)[1], fp8_kv=settings.kv_cache_dtype == "fp8")

@@ -51,11 +51,9 @@ class Answer:
             notes.append(
                 "speculation is not simulated, since a workload of lengths has no text to draft from"
             )
-        if (
-            question.engine_config.quantization != "none"
-            and not question.profile_of(best.deployment).measured
-        ):
-            notes.append("the costs are those of 16-bit weights; `twinpool profile` measures narrower ones")
+        profile = question.profile_of(best.deployment)
+        if (question.engine_config.quantization != "none" or profile.spec.quantized) and not profile.measured:
+            notes.append("products are priced at the 16-bit rate; `twinpool profile` measures narrower ones")
         if best.goodput_rps == 0:
             notes.append("no layout meets the SLOs at any rate; the figures are of a nearly idle cluster")
         tokens_per_s = best.rate_rps * question.workload.mean_tokens[1]

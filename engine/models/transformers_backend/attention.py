@@ -22,7 +22,7 @@ def fits_a_block(call: AttentionCall, spec: ModelSpec) -> bool:
 
 
 class FusedAttention:
-    """The `forward` of a module that `copies.is_plain_attention`. The kernel applies the head norms and RoPE."""
+    """The `forward` of a module that `copies.is_plain_attention`. The kernel applies head norms and RoPE."""
 
     def __init__(self, module: Any, qkv: Projection, layer: AttentionLayer) -> None:
         self._qkv, self._layer, self._output = qkv, layer, module.o_proj.forward

@@ -1,4 +1,4 @@
-"""Recognises blocks that have fused kernels. transformers gives each architecture its own copy of their code."""
+"""Recognises blocks that have fused kernels. transformers gives each architecture a copy of their code."""
 
 import inspect
 from collections.abc import Callable

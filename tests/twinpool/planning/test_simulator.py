@@ -27,6 +27,13 @@ def simulate(items, topology=ONE, profile=H100, exact=False, **engine_config):
     return simulation, simulation.run()
 
 
+def test_the_data_sheet_counts_narrow_weights_and_kv_at_their_sizes():
+    narrow = from_data_sheet(dataclasses.replace(H100.spec, fp8_kv=True), "h100", None, 8, quantization="fp8")
+    assert narrow.prices.step_s(1, 1, 0, 0) == pytest.approx(8.03e9 / (0.75 * 3350e9) + 0.0005, rel=0.01)
+    assert narrow.kv_bytes_per_token == 65536
+    assert narrow.kv_tokens == pytest.approx(2 * H100.kv_tokens + 6.98e9 / 65536, rel=0.001)
+
+
 def test_the_data_sheet_gives_the_figures_that_arithmetic_does():
     # 7.5 billion weights are read for a token, and each of the 7 billion in the layers is two operations.
     assert H100.prices.step_s(1, 1, 0, 0) == pytest.approx(15.0e9 / (0.75 * 3350e9) + 0.0005, rel=0.01)

@@ -55,14 +55,19 @@ def link_bytes_per_s(link: str, gpu: str | None) -> float:
 
 
 def from_data_sheet(
-    spec: ModelSpec, hardware: str, link: str | None, gpus: int, parallel: Parallel = WHOLE
+    spec: ModelSpec,
+    hardware: str,
+    link: str | None,
+    gpus: int,
+    parallel: Parallel = WHOLE,
+    quantization: str = "none",
 ) -> Profile:
     """Estimates a profile. A step's price is its time through all pipeline stages."""
     gpu, tp_size = GPUS[hardware], parallel.tensor
     link = link or ("infiniband" if gpus > GPUS_PER_NODE else gpu.link)
     embedding = spec.vocab_size * spec.hidden_size
     link_speed = link_bytes_per_s(link, hardware)
-    weight_bytes = _VALUE_BYTES * (spec.layer_weights() + spec.embedding_weights)
+    weight_bytes = spec.layer_bytes(_VALUE_BYTES, quantization) + _VALUE_BYTES * spec.embedding_weights
     rank_kv_bytes = _kv_bytes_per_token(Shard(spec, parallel).spec)
     room = _USABLE_MEMORY * gpu.memory_gib * _GIB - weight_bytes / parallel.ranks - _WORKING_BYTES
     if (kv_tokens := int(room) // rank_kv_bytes) < 1024:
@@ -81,7 +86,8 @@ def from_data_sheet(
     token_s = 2 * spec.layer_weights(1) / rate / tp_size
 
     def weight_read_s(tokens: float) -> float:
-        return _VALUE_BYTES * (spec.layer_weights(tokens) + embedding) / bandwidth / tp_size
+        read = spec.layer_bytes(_VALUE_BYTES, quantization, tokens) + _VALUE_BYTES * embedding
+        return read / bandwidth / tp_size
 
     # The roofline: up to `ridge` tokens, a step waits for the weights and not for arithmetic.
     ridge = max(2, round(weight_read_s(math.inf) / token_s))
@@ -124,4 +130,4 @@ def from_data_sheet(
 
 def _kv_bytes_per_token(spec: ModelSpec) -> int:
     """With a block in every KV group that keeps tokens, as `--max-batch-total-tokens` counts."""
-    return _VALUE_BYTES * spec.kv_layout.token_groups * spec.block_values // BLOCK_SIZE
+    return spec.kv_value_bytes(_VALUE_BYTES) * spec.kv_layout.token_groups * spec.block_values // BLOCK_SIZE
