@@ -21,12 +21,17 @@ from engine.models.families.llama import LlamaLayer
 from engine.models.families.qwen3_moe import qwen3_moe_layer
 from engine.models.interface import Model
 from engine.models.layer_builder import DecoderLayer, LayerBuilder, Weights
+from engine.models.quantized.layouts import PARTS
 from engine.models.spec import ModelSpec
 from engine.platforms.device import LayerProgress
 
 _WORTH_SKIPPING = 32  # Skipping fewer rows of the last layer saves less than its second pass costs.
 _FINAL_NORM = "model.norm.weight"
-_ENDS = tuple(name.removesuffix("weight") for name in (EMBEDDINGS, OUTPUT_LAYER, _FINAL_NORM))
+# The tensors that only the first or the last pipeline stage takes.
+_ENDS = (
+    _FINAL_NORM,
+    *(name.removesuffix("weight") + part for name in (EMBEDDINGS, OUTPUT_LAYER) for part in PARTS),
+)
 
 
 @dataclass(frozen=True)

@@ -75,8 +75,8 @@ class RandomWeights:
         return cut(tensor, rows, columns)
 
     def take_linear(self, shard: LinearShard, stored: StoredQuantization | None) -> LinearWeight:
-        weight = FloatWeight(self.take(f"{shard.module}.weight", shard.outputs, shard.inputs))
-        return weight.cut(shard.own_outputs, shard.own_inputs)
+        name, shape = f"{shard.module}.weight", (shard.outputs, shard.inputs)
+        return FloatWeight(self.take(name, *shape, rows=shard.own_outputs, columns=shard.own_inputs))
 
     def take_kv_scales(self, attention: str) -> tuple[float, float]:
         return 1.0, 1.0

@@ -20,6 +20,7 @@ COMMANDS = (
     m.Submit(Request((1,), 1)), m.Submit(REQUEST, 0), m.Reserve(REQUEST, 2), m.Cancel(0), m.ConfirmIdle(1),
     p.Grant(1, 2, (0,)), p.FirstToken(1, 2, 3, 4),
     p.Connect(1, False, "::1", 9), p.Disconnect(1), m.LimitStepTokens(None), m.LeaderAddress("h", 1, 2),
+    m.InstallAdapterLayer(1, 2, b"\x00\xff"),
 )  # fmt: skip
 EVENTS = (
     m.StepTimed(1, 2, 3, 4.5, 0.1), m.Ready(1, 2, "h", 3, "", ABILITIES, 4, 5.0,

@@ -184,9 +184,7 @@ def test_each_real_config_is_served_natively_or_refused_with_its_real_cause(tmp_
     for file in sorted(set(CONFIGS.glob("*_config.json")) - set(CONFIGS.glob("*_hf_quant_config.json"))):
         name, raw = file.name.removesuffix("_config.json"), json.loads(file.read_bytes())
         folder = real_folder(name, tmp_path_factory.mktemp("real"))
-        if "quantization_config" in file.read_text() or (folder / "hf_quant_config.json").exists():
-            cause = "quantised with (fp8|modelopt|compressed-tensors|mxfp4),"
-        elif raw["model_type"] not in FAMILIES:
+        if raw["model_type"] not in FAMILIES:
             cause = f"{raw['model_type']}'? (is not supported|takes image inputs)"
         else:
             spec = read_spec(folder)

@@ -129,7 +129,7 @@ def folder(tiny_folder, tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
+        ({"quantization_config": {"quant_method": "awq", "bits": 3}}, "quantised with awq"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantised with gptq"),
         ({"quantization_config": {"load_in_8bit": True}}, "quantised with bitsandbytes"),
         ({"quantization": {"bits": 4, "group_size": 64}}, "quantised with MLX"),

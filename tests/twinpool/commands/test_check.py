@@ -22,16 +22,16 @@ def test_a_native_model():
     assert "128.0 KiB" in CliRunner().invoke(check, ["llama-3.1-8b"]).stdout
 
 
-def test_a_quantised_checkpoint_is_refused_and_still_sized(tmp_path):
+def test_a_quantised_checkpoint_is_sized_as_it_is_stored(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(real_config("DeepSeek V3")))
     findings = run(tmp_path)
     assert (findings["backend"], findings["quantization"], findings["served"]) == (
         "transformers",
         "fp8",
-        False,
+        True,
     )
     assert findings["kv_bytes_per_token"] == 61 * 576 * 2
-    assert findings["weight_bytes"] == pytest.approx(2 * 671e9, rel=1e-2)
+    assert findings["weight_bytes"] == pytest.approx(671e9, rel=1e-2)
 
 
 def test_a_model_with_states_from_its_config_alone(tmp_path):

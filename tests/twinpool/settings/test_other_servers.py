@@ -114,7 +114,7 @@ def test_a_vllm_config_file_means_what_its_flags_do(parse):
 def test_all_that_cannot_be_used_is_named_in_one_error(parse):
     line = (
         "m --swap-space 16 --enable-lora --lora-modules a=b c=d --frobnicate 3 --trust-remote -O3 "
-        "--quantization awq --hf-token hunter2 --speculative-config.method mtp --rope-scaling { "
+        "--quantization gguf --hf-token hunter2 --speculative-config.method mtp --rope-scaling { "
         "--max-total-tokens 65536 --context-length 8192"
     )
     with pytest.raises(SetupError) as refused:
@@ -123,8 +123,6 @@ def test_all_that_cannot_be_used_is_named_in_one_error(parse):
     causes = [
         r"'seed' \(.*line 1\) is not supported: leave it out",
         "--swap-space is not supported: leave it out",
-        "--enable-lora is not supported: .*merge the adapter",
-        "--lora-modules is not supported",
         "--frobnicate is not a setting; leave it out",
         "--trust-remote is not a setting; did you mean trust-remote-code",
         "-O3 is not supported",
@@ -132,7 +130,7 @@ def test_all_that_cannot_be_used_is_named_in_one_error(parse):
         "give --speculative-config one JSON object",
         "--rope-scaling cannot be '{'",
         "SGLang's --max-total-tokens is --max-batch-total-tokens here",
-        "--quantization cannot be 'awq': it should be 'none' or 'int8'",
+        "--quantization cannot be 'gguf': it should be 'none', 'int8'",
     ]
     assert heading == f"{len(causes)} settings cannot be used:" and "hunter2" not in str(refused.value)
     assert all(re.search(cause, problem) for cause, problem in zip(causes, problems, strict=True))

@@ -129,11 +129,14 @@ def test_the_command_ends_with_one_line(tiny_folder, tmp_path):
 def test_every_setting_reaches_a_component():
     in_parts = {each.name for part in (EngineConfig, TopologyConfig, ServiceConfig) for each in fields(part)}
     source = "".join(file.read_text() for file in Path(cli.__file__).parent.rglob("*.py"))
-    assert set(Settings.model_fields) - in_parts <= set(re.findall(r"settings\.(\w+)", source)) | {
-        "early_refusal",
-        "served_model_name",
+    read = set(re.findall(r"settings\.(\w+)", source))
+    by_property = {
+        "early_refusal": "refuses_early",
+        "served_model_name": "model_names",
+        "lora_modules": "adapters",
+        "enable_lora": "serves_adapters",
     }
-    assert "settings.refuses_early" in source and "settings.model_names" in source  # They read the last two.
+    assert {by_property.get(name, name) for name in set(Settings.model_fields) - in_parts} <= read
 
 
 def test_keys_come_from_flags_the_environment_or_a_list_and_no_message_shows_one(parse, monkeypatch):
