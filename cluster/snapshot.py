@@ -24,6 +24,7 @@ class Totals:
     role_changes: int = 0
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
+    encoded_tiles: int = 0
     routes: Counter[str] = field(default_factory=Counter)  # Placements, by `Route`.
     resumes: Counter[str] = field(default_factory=Counter)  # By `ResumeCause`.
     preemptions: Counter[str] = field(default_factory=Counter)  # By role.

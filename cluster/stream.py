@@ -201,4 +201,6 @@ class Stream:
 def _submit_cost(request: Request) -> int:
     """The work of placing, sending and queuing a request, in units of what one prompt token adds."""
     processing = request.sampling.logits_processing or LogitsProcessing()
-    return 500 + len(request.prompt) + 4 * len(processing.biases) + len(processing.grammar) // 8
+    pixel_bytes = sum(len(tile.inputs) for tile in request.tiles)
+    extras = 4 * len(processing.biases) + len(processing.grammar) // 8 + pixel_bytes // 256
+    return 500 + len(request.prompt) + extras

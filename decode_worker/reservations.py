@@ -11,7 +11,7 @@ from kvtransfer.protocol import Announce, FirstToken, Grant, HandoffFailed, Rece
 
 @dataclass(frozen=True, slots=True)
 class ReservationPreempted:
-    """A reservation's blocks went to a stream of higher priority. The router places the request again."""
+    """Blocks whose KV cannot be computed here went to another stream. The router places the request again."""
 
     request_id: int
 

@@ -10,7 +10,7 @@ from bisect import insort
 from collections.abc import Callable
 from operator import attrgetter
 
-from decode_worker.reservations import Output, Reservations
+from decode_worker.reservations import Output, ReservationPreempted, Reservations
 from engine.scheduling.queue import WaitingQueue
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import PriorityKey, Sequence
@@ -23,7 +23,7 @@ class DecodeRole:
     def __init__(
         self, scheduler: Scheduler, reservation_timeout_s: float, emit: Callable[[Output], None]
     ) -> None:
-        self._scheduler = scheduler
+        self._scheduler, self._emit = scheduler, emit
         self.reservations = Reservations(scheduler, reservation_timeout_s, emit, self.start_stream)
         self.running: list[Sequence] = []  # Highest priority first.
         self.waiting = WaitingQueue()
@@ -94,10 +94,13 @@ class DecodeRole:
                 self.start_stream(sequence)
 
     def preempt(self, sequence: Sequence) -> None:
-        """Frees a stream's blocks, and queues it to be recomputed."""
+        """Frees a stream's blocks, and has it recomputed: here, unless only the router has its pixels."""
         self.running.remove(sequence)
         self._scheduler.release(sequence)
-        self.submit(sequence.copy() if sequence.pins else sequence)
+        if sequence.request.lacks_pixels:
+            self._emit(ReservationPreempted(sequence.id))
+        else:
+            self.submit(sequence.copy() if sequence.pins else sequence)
         self.preemptions += 1
 
     def _make_room(self, stream: Sequence, preempt_prompt: PreemptPrompt) -> bool:

@@ -199,6 +199,14 @@ def limit_cpu_time(seconds: float) -> None:
     signal.setitimer(signal.ITIMER_REAL, seconds + _DEADLOCK_S)
 
 
+def limit_memory(size_bytes: int) -> None:
+    """Lets this sandbox grow by `size_bytes` from now."""
+    if psutil.LINUX:
+        limit = psutil.Process().memory_info().data + size_bytes
+        with suppress(ValueError):  # There is a lower limit already.
+            resource.setrlimit(resource.RLIMIT_DATA, (limit, resource.getrlimit(resource.RLIMIT_DATA)[1]))
+
+
 def _detach_from_owner() -> None:
     """Drops the owner's signal handlers and open files, among them its listening sockets."""
     faulthandler.disable()
@@ -223,10 +231,7 @@ def _serve_calls(connection: socket.socket, context: object, memory_bytes: int) 
         gc.enable()
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # A thread pool does not survive a fork.
         os.environ["RUST_BACKTRACE"] = "0"  # Printing one deadlocks when memory has run out.
-        if psutil.LINUX:
-            limit = psutil.Process().memory_info().data + memory_bytes
-            with suppress(ValueError):  # There is a lower limit already.
-                resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+        limit_memory(memory_bytes)
         file = connection.makefile("rwb")
         while True:
             _write(file, _run(context, *pickle.load(file)))

@@ -140,9 +140,9 @@ class PrefillRole:
         long_is_next = long_key < short_key
         long_has_higher_priority = long_key[:2] < short_key[:2]  # Not merely an earlier arrival.
         if long_has_higher_priority or (long_is_next and self._passes >= MAX_PASSES):
-            tokens_before = self._scheduler.budget.prefill_tokens
+            spent_before = self._scheduler.budget.spent()
             self._serve(self._long)
-            if self._scheduler.budget.prefill_tokens > tokens_before:
+            if self._scheduler.budget.spent() != spent_before:
                 self._passes = 0
             self._serve(self._short)
         else:
@@ -179,7 +179,9 @@ class PrefillRole:
         fitting = scheduler.budget.fit(start, uncached)
         if not fitting:
             return None
-        runs_whole = alone and fitting == uncached
+        tiles = sequence.request.tiles
+        waits_for_encoder = tiles and tiles[-1].end > start and scheduler.budget.limits.chunking
+        runs_whole = alone and fitting == uncached and not waits_for_encoder
         # Even with chunking off, a prompt is split if it could never run whole.
         must_split = not self.running and uncached > scheduler.budget.prefill_ceiling
         if not (runs_whole or must_split or self._within_partial_limit(more=1)):

@@ -1,6 +1,8 @@
 """The Python API: the cluster that `twinpool serve` runs, with no port."""
 
 import asyncio
+import base64
+import io
 import os
 import threading
 from collections.abc import AsyncGenerator, Coroutine, Iterable, Iterator, Sequence
@@ -9,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from PIL import Image
 from pydantic_core import to_json
 
 from twinpool.errors import RequestError
@@ -117,7 +120,7 @@ class Twinpool:
             "return_token_ids": True,
         }
         try:
-            raw = to_json(body)
+            raw = await asyncio.to_thread(to_json, body, fallback=_as_data_url) if is_chat else to_json(body)
         except ValueError as error:
             raise RequestError(f"The request has no form in JSON: {error}") from None
         reply = await ROUTES[context.route](self._service, context, raw)
@@ -191,6 +194,16 @@ async def _service(runtime: Runtime) -> Service:
 
 async def _next(chunks: AsyncGenerator[list[Any], None]) -> list[Any] | None:
     return await anext(chunks, None)
+
+
+def _as_data_url(image: Any) -> str:
+    """A Pillow image may stand where an image's URL would."""
+    if not isinstance(image, Image.Image):
+        raise TypeError(f"{type(image).__name__} is no type of JSON's")
+    file = io.BytesIO()
+    shown = image.convert("RGB") if image.mode in ("CMYK", "YCbCr") else image
+    shown.save(file, "PNG", compress_level=1, exif=image.getexif())
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 def _route(prompt: Prompt) -> str:

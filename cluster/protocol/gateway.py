@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 
 from cluster.protocol import wire
-from cluster.protocol.messages import Command, Commands, Event, LeaderAddress
+from cluster.protocol.messages import Command, Commands, Event, LeaderAddress, Submit
 from engine.models.adapters.weights import InstallAdapterLayer
 
 
@@ -100,10 +100,15 @@ async def _write(connection: _Connection, context: Any) -> None:
     outbox = connection.outbox
     while True:
         commands = [await outbox.get()]
-        # A whole adapter in one message would hold up the event loop while it is encoded.
-        while outbox.qsize() and not isinstance(commands[-1], InstallAdapterLayer):
+        while outbox.qsize() and not _is_large(commands[-1]):
             commands.append(outbox.get_nowait())
         await context.write(Commands(tuple(commands)))
+
+
+def _is_large(command: Command) -> bool:
+    """Many of these in one message would hold up the event loop while it is encoded."""
+    has_pixels = isinstance(command, Submit) and bool(command.request.tiles)
+    return has_pixels or isinstance(command, InstallAdapterLayer)
 
 
 def _hash(token: str) -> bytes:

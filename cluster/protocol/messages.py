@@ -9,7 +9,7 @@ from decode_worker.reservations import ReservationPreempted
 from engine.distributed.parallel import WHOLE, Parallel
 from engine.models.adapters.weights import InstallAdapterLayer
 from engine.scheduling.cost import CostModel, Shape
-from engine.scheduling.request import PromptScores, Request, Token, plain_sample
+from engine.scheduling.request import PromptScores, Request, Tile, Token, plain_sample
 from kvtransfer.protocol import (
     Connect,
     Disconnect,
@@ -132,6 +132,14 @@ class WorkerCapacity:
     kv_windows: tuple[int, ...]  # Of each KV group that keeps tokens, widest first. 0 for full attention.
     state_tokens: int  # A sequence's state takes as many blocks as this many tokens do in one group.
     stages: int  # Pipeline stages.
+    encoder_flop_s: float = 0.0
+
+    def prefill_s(self, position: int, length: int, tiles: tuple[Tile, ...]) -> float:
+        """For the rest of a prompt on an idle worker, with its images."""
+        seconds = self.cost.chunk_s(position, length - position)
+        if tiles:
+            seconds += self.encoder_flop_s * sum(tile.flops for tile in tiles if tile.end > position)
+        return seconds
 
     def kv_fraction(self, streams: float, context_tokens: float) -> float:
         """How much of the KV pool some streams take, given the sum of their lengths."""
@@ -198,6 +206,7 @@ class Status:
     oom_steps: int = 0  # Steps that ran out of memory and were retried smaller.
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
+    encoded_tiles: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -80,7 +80,7 @@ class Dispatcher:
         self.totals.routes[estimate.route] += 1
         if link:
             link.handoffs += 1
-            self.send(link.receiver, Reserve(request, link.id))
+            self.send(link.receiver, Reserve(request.without_pixels(), link.id))
             self.send(link.sender, Submit(request, link.id))
         else:
             self.send(estimate.decode_worker.id, Submit(request))

@@ -11,6 +11,7 @@ from cluster.routing.load import LatencyEstimate
 from cluster.routing.workers import WorkerState
 from engine.scheduling.batch_cap import MIN_SEQS
 from engine.scheduling.budget import MIN_CHUNK_TOKENS
+from engine.scheduling.request import Tile
 from prefill_worker.role import MAX_PASSES
 
 
@@ -22,10 +23,11 @@ def estimate_latency(
     cached: int,
     sent: int,
     output_tokens: float,
+    tiles: tuple[Tile, ...] = (),
 ) -> LatencyEstimate:
     """Of a prompt's `length` tokens, `cached` need no prefill, and the KV of `sent` crosses the link."""
     capacity = prefill.ready.capacity
-    prefill_s = capacity.cost.chunk_s(cached, length - cached)
+    prefill_s = capacity.prefill_s(cached, length, tiles)
     is_long = length - cached > capacity.long_prompt_tokens
     ahead_s = _work_ahead_s(prefill, prefill_s, is_long)
     position = (cached + length) / 2
@@ -53,7 +55,7 @@ def estimate_latency(
     link_id = link.id if link else None
     return LatencyEstimate(
         prefill, decode, link_id, length, cached, prefill_s, is_long, queue_s, ttft_s, itl_s, fullness,
-        second_token_s,
+        second_token_s, tiles,
     )  # fmt: skip
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from cluster.routing.prefix_index import Keys
 from cluster.routing.workers import WorkerState
 from cluster.timeline import PlacementReport, Route, RoutePrediction
+from engine.scheduling.request import Tile
 
 
 @dataclass(slots=True)
@@ -23,6 +24,7 @@ class LatencyEstimate:
     itl_s: float
     fullness: float  # Of the decode worker, with this stream and its reservations. 1 is full.
     second_token_s: float  # What a hand-off may put between the first two tokens.
+    tiles: tuple[Tile, ...] = ()
 
     @property
     def position(self) -> float:
@@ -86,8 +88,8 @@ class RequestLoad:
 
     def prefilled_to(self, position: int) -> None:
         if not self._streaming:
-            cost = self.estimate.prefill_worker.ready.capacity.cost
-            self._set_queued(cost.chunk_s(position, self.estimate.length - position))
+            capacity = self.estimate.prefill_worker.ready.capacity
+            self._set_queued(capacity.prefill_s(position, self.estimate.length, self.estimate.tiles))
 
     def add_tokens(self, tokens: int) -> None:
         decode = self.estimate.decode_worker

@@ -66,17 +66,17 @@ class Placer:
         if not (decode_pool or prefill_pool):
             return None
         adaptive = self.config.adaptive
-        keys, length = self._keys(request), len(request.prompt) + len(request.output)
+        keys = self._keys(request)
         holders = [self._workers[each] for each in self._prefixes.best_holders(keys, _SHORTLIST)]
         prefill_pool, decode_pool = _shortlist(prefill_pool, holders), _shortlist(decode_pool, holders)
 
         def best_local(workers: list[WorkerState]) -> LatencyEstimate:
-            return min((self._estimate(each, each, None, keys, length) for each in workers), key=self._cost)
+            return min((self._estimate(each, each, None, keys, request) for each in workers), key=self._cost)
 
         if request.max_tokens - len(request.output) == 1:
             only = best_local(prefill_pool + decode_pool if adaptive else prefill_pool or decode_pool)
             return self._placement(only, None, keys, "one token needs no hand-off")
-        handoff = min(self._handoffs(prefill_pool, decode_pool, keys, length), key=self._cost, default=None)
+        handoff = min(self._handoffs(prefill_pool, decode_pool, keys, request), key=self._cost, default=None)
         if handoff and not adaptive:
             return self._placement(handoff, None, keys, "the pools are fixed")
         local = best_local(decode_pool or prefill_pool)
@@ -98,10 +98,10 @@ class Placer:
     def after_failed_handoff(self, request: Request, link: Link) -> Placement | None:
         """The best worker to do both phases, since a second hand-off could fail as the first did."""
         decode_pool, prefill_pool = self._open_pools()
-        keys, length = self._keys(request), len(request.prompt) + len(request.output)
+        keys = self._keys(request)
         # The prefix index counts the prompt as cached on the receiver, where it never arrived.
         estimates = (
-            self._estimate(each, each, None, [] if each.id == link.receiver else keys, length)
+            self._estimate(each, each, None, [] if each.id == link.receiver else keys, request)
             for each in decode_pool or prefill_pool
         )
         best = min(estimates, key=self._cost, default=None)
@@ -119,8 +119,8 @@ class Placer:
         return self.on(worker, request, "it shares the prompt's KV with the first choice")
 
     def on(self, worker: WorkerState, request: Request, reason: str) -> Placement:
-        keys, length = self._keys(request), len(request.prompt) + len(request.output)
-        return Placement(self._estimate(worker, worker, None, keys, length), reason, keys=keys)
+        keys = self._keys(request)
+        return Placement(self._estimate(worker, worker, None, keys, request), reason, keys=keys)
 
     def add_load(self, placement: Placement) -> RequestLoad:
         """Counts a request on its workers, and its prompt as cached there."""
@@ -169,7 +169,7 @@ class Placer:
         return keys_of(request, request.prompt + request.output) if cacheable else []
 
     def _handoffs(
-        self, prefill_pool: list[WorkerState], decode_pool: list[WorkerState], keys: Keys, length: int
+        self, prefill_pool: list[WorkerState], decode_pool: list[WorkerState], keys: Keys, request: Request
     ) -> Iterator[LatencyEstimate]:
         """Pairs each prefill worker, and the first two decode workers, with its least busy peer."""
         workers = self._workers
@@ -184,7 +184,8 @@ class Placer:
                 )
                 links[best] = None
         return (
-            self._estimate(workers[each.sender], workers[each.receiver], each, keys, length) for each in links
+            self._estimate(workers[each.sender], workers[each.receiver], each, keys, request)
+            for each in links
         )
 
     def _usable_links(self, worker: WorkerState) -> list[Link]:
@@ -196,11 +197,14 @@ class Placer:
         ]
 
     def _estimate(
-        self, prefill: WorkerState, decode: WorkerState, link: Link | None, keys: Keys, length: int
+        self, prefill: WorkerState, decode: WorkerState, link: Link | None, keys: Keys, request: Request
     ) -> LatencyEstimate:
+        length = len(request.prompt) + len(request.output)
         cached = self._prefixes.cached_tokens(prefill.id, keys)
         sent = length - self._prefixes.cached_tokens(decode.id, keys) if link else 0
-        return estimate_latency(prefill, decode, link, length, cached, sent, self.output_tokens)
+        return estimate_latency(
+            prefill, decode, link, length, cached, sent, self.output_tokens, request.tiles
+        )
 
     def _meets_slo(self, estimate: LatencyEstimate) -> bool:
         margin = min(max(1.0, self._ttft_drift[estimate.is_long].factor), _MAX_MARGIN)

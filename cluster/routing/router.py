@@ -243,6 +243,7 @@ class Router:
                 totals.preemptions[worker.role] += event.preemptions - previous.preemptions
                 totals.draft_tokens += event.draft_tokens - previous.draft_tokens
                 totals.accepted_draft_tokens += event.accepted_draft_tokens - previous.accepted_draft_tokens
+                totals.encoded_tiles += event.encoded_tiles - previous.encoded_tiles
             case SpeedReport():
                 worker.speed = event
             case LinkUp(link_id):

@@ -12,7 +12,7 @@ from engine.execution.graph_limits import MAX_GRAPH_TOKENS, GraphLimits
 from engine.execution.memory import MemoryBudget
 from engine.models.spec import ModelSpec
 from engine.scheduling.blocks import BLOCK_SIZE, blocks_for
-from engine.scheduling.budget import StepLimits
+from engine.scheduling.budget import EncoderLimits, StepLimits
 from engine.scheduling.cost import CostModel
 from engine.scheduling.kv.manager import Admission, PoolLimits
 from kvtransfer.protocol import MIN_LAYER_PIECES
@@ -22,6 +22,7 @@ CHUNKING_OFF = -1
 UNCHUNKED_MARGIN = 50
 _GIB = 1 << 30
 _CPU_CHUNK_S = 0.5
+_ENCODER_CACHE_TOKENS = 8192
 _CPU_POOL_FRACTION = 1 / 8  # Of memory, that a CPU's KV pool takes unless it is asked for more.
 # The fraction of memory by which two workers' measurements may differ. A late worker may overdraw by as much.
 _MEASURING_NOISE = 0.02
@@ -71,7 +72,7 @@ class Derivation:
             return 2048
         return 4096 if self._gpu_bytes < 60 * _GIB else 8192
 
-    def step_limits(self, cost: CostModel) -> StepLimits:
+    def step_limits(self, cost: CostModel, encoder_flop_s: float = 0.0) -> StepLimits:
         config = self._config
         ceiling = self.largest_chunk
         chunking = config.max_batch_prefill_tokens != CHUNKING_OFF
@@ -116,7 +117,18 @@ class Derivation:
             dynamic_chunking_smooth_factor=self._set("dynamic_chunking_smooth_factor", 0.75),
             stages=self._stages,
             speculative_tokens=self._set("speculative_tokens", 0),
+            encoder=self._encoder_limits(encoder_flop_s),
         )
+
+    @property
+    def most_tile_tokens(self) -> int:
+        return min(self._spec.vision.most_tile_tokens, self.max_model_len) if self._spec.vision else 0
+
+    def _encoder_limits(self, flop_s: float) -> EncoderLimits | None:
+        if not (vision := self._spec.vision):
+            return None
+        cache_tokens = max(self.most_tile_tokens, _ENCODER_CACHE_TOKENS)
+        return EncoderLimits(flop_s, cache_tokens, 0 if vision.two_way == "none" else self.most_tile_tokens)
 
     def graph_limits(self, possible: bool, has_links: bool = False) -> GraphLimits | None:
         """Which steps get CUDA graphs, or None if none does. A fixed role gets those of its own phase."""
@@ -153,7 +165,7 @@ class Derivation:
         pool = self._unsized_pool(state_blocks)
 
         def request_blocks(length: int) -> int:
-            return pool.request_blocks(length, step.max_batch_prefill_tokens)
+            return pool.request_blocks(length, step.longest_chunk)
 
         longest_request = request_blocks(self.max_model_len)
         blocks = self._pool_blocks(memory, block_bytes, longest_request, request_blocks(0))

@@ -236,4 +236,4 @@ class Worker:
 
 
 def _shape(plan: Plan) -> Shape:
-    return [(chunk.position, len(chunk.token_ids)) for chunk in plan]
+    return [(chunk.position, len(chunk.token_ids)) for chunk in plan if chunk.token_ids]

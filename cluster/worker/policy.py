@@ -93,6 +93,7 @@ class WorkerPolicy:
             kv_windows=tuple(window or 0 for window in pool.group_windows),
             state_tokens=pool.state_groups * pool.state_blocks * pool.block_size,
             stages=step.stages,
+            encoder_flop_s=step.encoder.flop_s if step.encoder else 0.0,
         )
 
     def handle(self, message: Input, now_s: float) -> None:
@@ -208,6 +209,7 @@ class WorkerPolicy:
             self._oom_steps,
             scheduler.draft_tokens,
             scheduler.accepted_draft_tokens,
+            scheduler.encoder.encoded_tiles if scheduler.encoder else 0,
         )
         # The status goes first, so that whoever has seen a request end also sees its blocks free.
         taken = [Status(*status), *self._outbox] if status != self._status else self._outbox.copy()
@@ -223,7 +225,7 @@ class WorkerPolicy:
         if self._steps_since_oom % RECOVERY_STEPS == 0:
             budget.prefill_ceiling = min(2 * budget.prefill_ceiling, limits.max_batch_prefill_tokens)
             batch_cap.recover_from_out_of_memory()
-        if cost.streams and (limits.chunking or not cost.prefill_tokens):
+        if cost.streams and (limits.chunking or not cost.has_prefill):
             batch_cap.observe(cost.streams * limits.stages, step_s)
         self._report_speed()
         if not cost.streams:

@@ -59,7 +59,7 @@ def prepare_rank(config: WorkerConfig, send: SendEvents, leader: Callable[[], Le
 
     loaded = load_model(config, claimed, rank_group.groups, send)
     profile = profile_steps(config, claimed, loaded, derivation, send)
-    step_limits = derivation.step_limits(profile.cost)
+    step_limits = derivation.step_limits(profile.cost, profile.encoder_flop_s)
 
     send([Starting("sizing its KV pool")])
     memory = measure_memory(
@@ -161,6 +161,8 @@ def _describe(config: WorkerConfig, claimed: ClaimedDevice, loaded: LoadedModel)
     parts = [claimed.description, types, type(loaded.model.kernels).__name__]
     if spec.transformers:
         parts.append("transformers' layers")
+    if spec.vision:
+        parts.append("images")
     if config.parallel.ranks > 1:
         parts.append(str(config.parallel))
     return ", ".join(parts)

@@ -7,10 +7,10 @@ from itertools import islice
 
 from engine.execution.table_deltas import TableTracker, table_rows
 from engine.models.adapters.weights import InstallAdapterLayer
-from engine.scheduling.plan import Chunk, Plan, Scoring
-from engine.scheduling.request import SamplingParams
+from engine.scheduling.plan import Chunk, EncoderSlice, Plan, Scoring
+from engine.scheduling.request import SamplingParams, Tile
 
-_CHUNK_FIELDS = 9
+_CHUNK_FIELDS = 11
 _DELTA_FIELDS = 4
 # Only the leader samples. The other ranks need to know only which rows get logits.
 _ANY_SAMPLING = SamplingParams()
@@ -21,11 +21,13 @@ class EncodedStep:
     """Each field of bytes is an array of int64."""
 
     # For each: table row, admission, position, tokens, whether it samples, tokens to score, state entries,
-    # adapter slot.
+    # adapter slot, RoPE shift, tiles.
     chunks: bytes
     token_ids: bytes
     table_deltas: bytes  # For each: table row, KV group, start, number of blocks, and then those blocks.
     adapter_layers: tuple[InstallAdapterLayer, ...] = ()  # To be installed before the step.
+    encoder_slices: tuple[EncoderSlice, ...] = ()
+    tiles: tuple[Tile, ...] = ()
 
 
 class StepEncoder:
@@ -35,19 +37,23 @@ class StepEncoder:
         self._tracker = TableTracker()
 
     def encode(self, plan: Plan) -> EncodedStep:
+        slices = tuple(chunk.encoder_slice for chunk in plan if chunk.encoder_slice)
+        plan = [chunk for chunk in plan if chunk.token_ids] if slices else plan
         rows = table_rows(plan)
+        tiles: list[Tile] = []
         chunks: list[int] = []
         token_ids: list[int] = []
         for chunk, row in zip(plan, rows, strict=True):
             samples = chunk.sampling is not None
             scored = len(chunk.scoring.token_ids) if chunk.scoring else 0
             chunks += (row, chunk.admission, chunk.position, len(chunk.token_ids), samples, scored)
-            chunks += (*chunk.state_entries, chunk.adapter_slot)
+            chunks += (*chunk.state_entries, chunk.adapter_slot, chunk.rope_shift, len(chunk.tiles))
+            tiles += chunk.tiles
             token_ids += chunk.token_ids
         deltas: list[int] = []
         for delta in self._tracker.deltas(plan, rows):
             deltas += (delta.row, delta.kv_group, delta.start, len(delta.blocks), *delta.blocks)
-        return EncodedStep(_packed(chunks), _packed(token_ids), _packed(deltas))
+        return EncodedStep(_packed(chunks), _packed(token_ids), _packed(deltas), (), slices, tuple(tiles))
 
 
 class StepDecoder:
@@ -64,11 +70,12 @@ class StepDecoder:
 
         fields = _unpacked(step.chunks)
         token_ids = _unpacked(step.token_ids)
-        plan: Plan = []
-        first_token = 0
+        plan = [Chunk(0, [], 0, [], None, encoder_slice=each) for each in step.encoder_slices]
+        first_token, tiles = 0, iter(step.tiles)
         for offset in range(0, len(fields), _CHUNK_FIELDS):
             own = fields[offset : offset + _CHUNK_FIELDS]
-            row, admission, position, tokens, samples, scored, state_read, state_written, adapter_slot = own
+            row, admission, position, tokens, samples, scored, *rest = own
+            state_read, state_written, adapter_slot, rope_shift, tile_count = rest
             chunk = Chunk(
                 request_id=0,
                 token_ids=token_ids[first_token : first_token + tokens],
@@ -80,6 +87,8 @@ class StepDecoder:
                 scoring=Scoring((0,) * scored, 0) if scored else None,
                 state_entries=(state_read, state_written),
                 adapter_slot=adapter_slot,
+                tiles=tuple(islice(tiles, tile_count)),
+                rope_shift=rope_shift,
             )
             plan.append(chunk)
             first_token += tokens

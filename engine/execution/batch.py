@@ -18,16 +18,35 @@ from engine.scheduling.plan import Plan
 
 
 @dataclass(frozen=True)
+class BatchImages:
+    rows: torch.Tensor  # The tokens that are placeholders.
+    outputs: torch.Tensor | None  # As the encoder gave them, for those rows. None on a rank with no encoder.
+    positions: torch.Tensor | None  # [3, tokens], under M-RoPE.
+
+    def put_into(self, embeddings: torch.Tensor) -> torch.Tensor:
+        """Overwrites the placeholders' rows of [tokens, hidden_size]."""
+        if self.outputs is not None:
+            embeddings.index_copy_(0, self.rows, self.outputs[:, 0])
+        return embeddings
+
+    def add_after_layer(self, index: int, hidden: torch.Tensor) -> None:
+        """Qwen3-VL adds more of the tower's features to the output of its first layers."""
+        if self.outputs is not None and index + 1 < self.outputs.shape[1]:
+            hidden.index_add_(0, self.rows, self.outputs[:, index + 1])
+
+
+@dataclass(frozen=True)
 class Batch:
     """The tokens of every chunk, end to end, and then any padding."""
 
     token_ids: torch.Tensor  # [tokens]
-    positions: torch.Tensor  # [tokens]
+    positions: torch.Tensor  # [tokens], as RoPE counts them
     adapter_slots: torch.Tensor  # [tokens]
     sampled_rows: torch.Tensor  # The tokens whose logits are wanted.
     sampled_chunks: Sequence[int]  # The chunks that those tokens end.
     attention: AttentionMetadata
     plan: Plan
+    images: BatchImages | None = None
 
     @classmethod
     def of(cls, plan: Plan, kernels: Kernels) -> "Batch":
@@ -95,6 +114,8 @@ class HostBatch:
         packed = np.zeros(size, np.int64)
         packed[ids_at : ids_at + tokens] = self.token_ids
         packed[positions_at : positions_at + tokens] = positions
+        if any(rope_shifts := [chunk.rope_shift for chunk in self.plan]):
+            packed[positions_at : positions_at + tokens] -= np.repeat(rope_shifts, self.chunks.lengths)
         if any(adapter_slots := [chunk.adapter_slot for chunk in self.plan]):
             packed[adapters_at : adapters_at + tokens] = np.repeat(adapter_slots, self.chunks.lengths)
         slots = packed[slots_at : slots_at + kv_groups * padded].reshape(kv_groups, padded)

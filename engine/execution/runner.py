@@ -8,6 +8,7 @@ import torch
 from engine.execution.batch import Batch, HostBatch
 from engine.execution.block_tables import BlockTables
 from engine.execution.graphs import StepGraphs
+from engine.execution.images import ImageRunner
 from engine.execution.kv_cache import KVCache
 from engine.models.interface import Model
 from engine.platforms.device import LayerProgress, to_device
@@ -70,6 +71,7 @@ class Runner:
         self.cache = cache
         self.graphs = graphs
         self.sampler = sampler or create_sampler(model.kernels, cache.spec.vocab_size)
+        self.images = ImageRunner(model)
         # The graphs' own tables cannot grow. These serve when those do not hold a step, or there are none.
         self._eager_tables = BlockTables(
             cache.spec.kv_layout.groups,
@@ -116,7 +118,16 @@ class Runner:
         self, plan: Plan, last_sampled: SampledTokens | None, progress: LayerProgress | None
     ) -> tuple[torch.Tensor | None, list[_ScoredTokens]]:
         """The logits of the sampled rows and the prompt logprobs. Only the last pipeline stage has them."""
-        model, host_batch = self.model, HostBatch.of(plan)
+        model = self.model
+        if model.spec.vision:
+            for work in filter(None, (chunk.encoder_slice for chunk in plan)):
+                self.images.encode(work)
+            if not (plan := [chunk for chunk in plan if chunk.token_ids]):
+                kernels = model.kernels
+                return torch.empty(
+                    0, model.spec.vocab_size, dtype=kernels.activation_dtype, device=kernels.device
+                ), []
+        host_batch = HostBatch.of(plan)
         batch, graphs = self._load(plan, host_batch)
         if PENDING in host_batch.token_ids:
             if last_sampled:
@@ -140,11 +151,13 @@ class Runner:
         graphs, chunks = self.graphs, host_batch.chunks
         tables = graphs.block_tables if graphs and graphs.block_tables.holds(chunks) else self._eager_tables
         tables.update(plan, chunks)
-        if graphs and tables is graphs.block_tables:
+        has_images = self.model.spec.vision and any(chunk.tiles for chunk in plan)
+        if graphs and tables is graphs.block_tables and not has_images:
             bucket = graphs.bucket_for(host_batch.bucket)
             if bucket:
                 return graphs.load(host_batch, bucket), graphs
-        return host_batch.to_device(self.model.kernels, tables, host_batch.bucket), None
+        batch = host_batch.to_device(self.model.kernels, tables, host_batch.bucket)
+        return self.images.add_to(batch, plan) if has_images else batch, None
 
     def _score(self, plan: Plan, hidden: torch.Tensor) -> list[_ScoredTokens]:
         """Computes prompt logprobs a few rows at a time, so that a long prompt needs little memory."""

@@ -61,6 +61,7 @@ class Kernels(Protocol):
     activation_dtype: torch.dtype
     attention: AttentionBackend
     uses_triton: bool  # If so, tokens are sampled in Triton too.
+    threads: int  # Of the host, that its own kernels use.
 
     def embeddings(self, weight: torch.Tensor) -> Lookup:
         """Puts a checkpoint's [vocab_size, hidden_size] table on the device."""

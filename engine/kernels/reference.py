@@ -9,7 +9,7 @@ from torch.nn import functional
 from engine.execution.kv_cache import KVCache
 from engine.kernels.attention.backend import HND, AttentionBackend, AttentionLayer
 from engine.kernels.attention.metadata import AttentionMetadata
-from engine.kernels.attention.reference import ReferenceAttention
+from engine.kernels.attention.reference import ReferenceAttention, attend_within_tiles
 from engine.kernels.experts import GroupedProjection, one_expert_at_a_time
 from engine.kernels.interface import HeadNorms, Layer, Lookup, Norm, Projection
 from engine.kernels.linear.method import LinearWeight
@@ -19,6 +19,7 @@ from engine.kernels.lora import LoraStack
 
 class ReferenceKernels:
     uses_triton = False
+    threads = 1
 
     def __init__(
         self, device: torch.device, activation_dtype: torch.dtype, attention: AttentionBackend | None = None
@@ -121,7 +122,13 @@ class ReferenceKernels:
         if head_norms:
             query, key = _normalize(query, head_norms.query), _normalize(key, head_norms.key)
         self.attention.write_kv(_rotate(key, rope), value, layer, cache, metadata)
-        return self.attention.attend(_rotate(query, rope), layer, cache, metadata).flatten(1)
+        return self._attend_rotated(_rotate(query, rope), layer, cache, metadata)
+
+    def _attend_rotated(
+        self, query: torch.Tensor, layer: AttentionLayer, cache: KVCache, metadata: AttentionMetadata
+    ) -> torch.Tensor:
+        out = self.attention.attend(query, layer, cache, metadata).flatten(1)
+        return attend_within_tiles(query, out, layer, self.attention.layout, cache, metadata)
 
     def copy_blocks(self, cache: torch.Tensor, ids: torch.Tensor, piece: torch.Tensor, gather: bool) -> None:
         if gather:

@@ -116,10 +116,10 @@ def stored_as(described: dict[str, Any] | None) -> StoredQuantization | None:
 
 def _refuse_unsupported(raw: dict[str, Any]) -> None:
     """What the native code does not do."""
-    if raw.get("model_type") == "gemma3":  # Its text model is served, and its vision tower left out.
+    if raw.get("model_type") == "gemma3":  # Its text model is native.
         raw = (raw.get("text_config") or {}) | {"model_type": "gemma3_text"}
     if raw.get("vision_config") is not None:
-        raise SetupError(f"{raw.get('model_type')} takes image inputs, which are not supported")
+        raise SetupError(f"{raw.get('model_type')} takes image inputs, and has no native code")
     if raw.get("model_type") not in FAMILIES:
         raise SetupError(
             f"model type {raw.get('model_type')!r} is not supported; these are: {', '.join(FAMILIES)}"

@@ -120,7 +120,7 @@ class Decoder(Model):
         if unsampled < _WORTH_SKIPPING:
             return super().__call__(batch, cache, progress)
         # Of the last layer, the other rows need only their keys and values.
-        hidden, last = self._stage_input(batch.token_ids), len(self.layers) - 1
+        hidden, last = self._stage_input(batch), len(self.layers) - 1
         self._run(self.layers[:last], 0, hidden, batch, cache, progress)
         self._run([self.layers[last].writes_kv], last, hidden, batch, cache)
         hidden = hidden.index_select(0, batch.sampled_rows)

@@ -1,6 +1,7 @@
 """What a runner asks of a model."""
 
 from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -13,6 +14,9 @@ from engine.kernels.linear.rounding import Quantization
 from engine.models.adapters.slots import AdapterSlots
 from engine.models.spec import ModelSpec
 from engine.platforms.device import LayerProgress
+
+if TYPE_CHECKING:
+    from engine.models.vision.encoder import VisionEncoder
 
 
 class Model(ABC):
@@ -32,6 +36,7 @@ class Model(ABC):
         # What a quantised checkpoint has left as floats stays so.
         self.quantization: Quantization = "none" if self.spec.quantized else quantization
         self.adapters = AdapterSlots(self.spec.lora, kernels)
+        self.encoder: VisionEncoder | None = None  # Whole, on each rank whose layers read images.
 
     @abstractmethod
     def embed(self, token_ids: torch.Tensor) -> torch.Tensor:
@@ -64,14 +69,16 @@ class Model(ABC):
 
     def hidden(self, batch: Batch, cache: KVCache, progress: LayerProgress | None = None) -> torch.Tensor:
         """Runs this pipeline stage, and returns the hidden state that it has sent on to the next."""
-        hidden = self._stage_input(batch.token_ids)
+        hidden = self._stage_input(batch)
         self.forward(hidden, batch, cache, progress)
         self.groups.send_to_next_stage(hidden)
         return hidden
 
-    def _stage_input(self, token_ids: torch.Tensor) -> torch.Tensor:
+    def _stage_input(self, batch: Batch) -> torch.Tensor:
+        token_ids = batch.token_ids
         if not self.shard.stage:
-            return self.embed(token_ids)
+            hidden = self.embed(token_ids)
+            return batch.images.put_into(hidden) if batch.images else hidden
         hidden = token_ids.new_empty(
             len(token_ids), self.spec.hidden_size, dtype=self.kernels.activation_dtype
         )

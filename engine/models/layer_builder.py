@@ -58,7 +58,8 @@ class LayerBuilder:
     def attention(self) -> AttentionLayer:
         spec, layer_in_stage = self.shard.spec, self.shard.layers.index(self.index)
         group, index = spec.kv_layout.place(layer_in_stage)
-        layer = AttentionLayer(index, spec.layer_windows[layer_in_stage], group)
+        window = spec.layer_windows[layer_in_stage]
+        layer = AttentionLayer(index, window, group, two_way=spec.is_two_way(window))
         scales = self.weights.take_kv_scales(f"model.layers.{self.index}.self_attn")
         return replace(layer, kv_scales=scales) if spec.fp8_kv else layer
 

@@ -16,9 +16,17 @@ def build_model(
     groups: ProcessGroups | None = None,
     quantization: Quantization = "none",
 ) -> Model:
-    if not shard.whole.transformers:
-        return Decoder(shard, weights, kernels, groups, quantization)
-    # Importing transformers' modelling code takes seconds.
-    from engine.models.transformers_backend.model import TransformersDecoder
+    # Importing transformers' modelling code takes seconds, so it is done only where it is needed.
+    model: Model
+    if described := shard.whole.transformers:
+        from engine.models.transformers_backend.model import TransformersDecoder
 
-    return TransformersDecoder(shard, weights, kernels, groups, quantization)
+        model = TransformersDecoder(shard, weights, kernels, groups, quantization)
+        first_layer = described.decoder_layers[shard.layers.start] if shard.stage else 0
+    else:
+        model, first_layer = Decoder(shard, weights, kernels, groups, quantization), shard.layers.start
+    if shard.whole.vision and first_layer < shard.whole.vision.reading_layers:
+        from engine.models.vision.encoder import VisionEncoder
+
+        model.encoder = VisionEncoder(shard.whole, weights, kernels)
+    return model

@@ -1,11 +1,13 @@
 """A model's shape, as plain data."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Literal
 
 from engine.scheduling.blocks import BLOCK_SIZE
 from engine.scheduling.kv.layout import KVLayout
+from engine.scheduling.request import Tile
 
 ROUNDED_BITS = {"int8": 8.0, "fp8": 8.0, "int4": 4.5}  # For each weight under `--quantization`.
 
@@ -65,6 +67,24 @@ class LoraLimits:
     rank: int
 
 
+TwoWay = Literal["none", "sliding", "all"]  # The layers in which a tile's tokens also attend to later ones.
+
+
+@dataclass(frozen=True)
+class Vision:
+    """What a worker must know to serve images."""
+
+    config_json: str = field(repr=False)
+    pixel_scales: tuple[float, ...]  # For each colour, what turns a byte into the tower's input.
+    pixel_offsets: tuple[float, ...]
+    pad_token_id: int  # The text model reads this in a placeholder's stead.
+    two_way: TwoWay
+    reading_layers: int  # So many of the first decoder layers read the encoder's output.
+    most_tile_tokens: int
+    sample: Tile  # Of a plain picture, for timing the encoder. It has no bytes, since a spec travels as JSON.
+    sample_inputs: str = field(repr=False)  # Compressed with zlib, and in base64.
+
+
 @dataclass(frozen=True)
 class ModelSpec:
     """A layer here is one of the KV cache. Under transformers, a decoder layer may have none, or several."""
@@ -96,6 +116,7 @@ class ModelSpec:
     quantized: StoredQuantization | None = None
     fp8_kv: bool = False
     lora: LoraLimits | None = None  # None unless adapters are served.
+    vision: Vision | None = None  # None unless images are served.
     stage_kv_layout: KVLayout | None = None  # Set in a shard's spec, whose groups are the whole model's.
 
     @cached_property
@@ -134,6 +155,11 @@ class ModelSpec:
     @property
     def has_experts(self) -> bool:
         return bool(self.transformers.expert_weights if self.transformers else self.experts)
+
+    def is_two_way(self, window: int | None) -> bool:
+        """Whether, in a layer with this window, a tile's tokens also attend to its later ones."""
+        two_way = self.vision.two_way if self.vision else "none"
+        return two_way == "all" or (two_way == "sliding" and window is not None)
 
     def layer_weights(self, tokens: float = math.inf) -> float:
         """How many of the layers' weights a step reads, if each token chooses its experts at random."""

@@ -13,6 +13,13 @@ _SLO_FRACTION = 0.9
 
 
 @dataclass(frozen=True)
+class EncoderLimits:
+    flop_s: float  # The vision encoder's time for each of a tile's flops.
+    cache_tokens: int  # Of the outputs that it keeps. No tile has more.
+    whole_tile_tokens: int = 0  # Of the largest tile, if a chunk may not end inside one.
+
+
+@dataclass(frozen=True)
 class StepLimits:
     max_num_batched_tokens: int
     max_batch_prefill_tokens: int
@@ -21,6 +28,13 @@ class StepLimits:
     dynamic_chunking_smooth_factor: float = 0.75
     stages: int = 1  # Pipeline stages. As many steps run at once, and the streams are split among them.
     speculative_tokens: int = 0  # The most draft tokens for one stream in a step.
+    encoder: EncoderLimits | None = None  # None unless images are served.
+
+    @property
+    def longest_chunk(self) -> int:
+        """A tile that must be whole may pass the limit. It may also begin anywhere in a block."""
+        whole = self.encoder.whole_tile_tokens if self.encoder else 0
+        return max(self.max_batch_prefill_tokens, whole and whole + BLOCK_SIZE)
 
     def most_rows(self, max_num_seqs: int) -> int:
         """The most rows that a step samples. Drafts use spare rows, but a lone stream gets all its own."""
@@ -34,6 +48,11 @@ class StepCost:
     streams: int
     prefill_tokens: int
     predicted_s: float
+    encoder_s: float = 0.0  # The vision encoder's part of that.
+
+    @property
+    def has_prefill(self) -> bool:
+        return bool(self.prefill_tokens or self.encoder_s)
 
     @property
     def is_minimal(self) -> bool:
@@ -60,6 +79,7 @@ class Budget:
         """Starts a step that decodes `streams` sequences. With `more_streams`, others wait for it to end."""
         self.streams = streams
         self.prefill_tokens = 0
+        self.encoder_s = 0.0
         self.draft_tokens = 0
         self._free_tokens = max(0, self.cost.free_tokens - streams)
         self._predicted_s = self._decodes_s = self.cost.decodes_s(streams, context_tokens)
@@ -71,20 +91,38 @@ class Budget:
                 routers_limit = max(MIN_CHUNK_TOKENS, self.tokens_beside_streams - streams)
                 self._max_prefill_tokens = min(self._max_prefill_tokens, routers_limit)
 
+    @property
+    def has_prefill(self) -> bool:
+        return bool(self.prefill_tokens or self.encoder_s)
+
     def fit(self, position: int, wanted: int, ways: int = 1) -> int:
         """How many tokens a chunk at `position` may take, if `ways` chunks split what is left."""
-        wanted = min(wanted, -(-(self._max_prefill_tokens - self.prefill_tokens) // ways))
+        wanted = min(wanted, -(-self._tokens_left // ways))
         if not self.limits.chunking:
             return wanted
         seconds = (self._allowed_s - self._predicted_s) / ways
         within_slo = self.cost.tokens_within(position, seconds, self._free_tokens / ways)
-        floor = 0 if self.prefill_tokens else MIN_CHUNK_TOKENS
+        floor = 0 if self.has_prefill else MIN_CHUNK_TOKENS
         return int(min(wanted, self._dynamic_chunk(position), max(within_slo, floor)))
 
     def spend(self, position: int, tokens: int) -> None:
         self._predicted_s += self.cost.chunk_s(position, tokens, self._free_tokens)
         self.prefill_tokens += tokens
         self._free_tokens = max(0, self._free_tokens - tokens)
+
+    def encoder_room_s(self, position: int, tokens: int, ways: int = 1) -> float:
+        """How long the encoder may run beside such a chunk. Its time counts as that of prompt tokens."""
+        if not self.limits.chunking:
+            return math.inf
+        by_tokens = self.cost.chunk_s(0, self._tokens_left) - self.encoder_s
+        seconds = min(by_tokens, self._allowed_s - self._predicted_s) / ways
+        if tokens:
+            return seconds - self.cost.chunk_s(position, tokens, self._free_tokens)
+        return seconds if self.has_prefill else max(seconds, self.cost.chunk_s(0, MIN_CHUNK_TOKENS))
+
+    def spend_on_encoder(self, seconds: float) -> None:
+        self._predicted_s += seconds
+        self.encoder_s += seconds
 
     def draft_overhead(self, position: int) -> float:
         """The fraction by which one more draft token would lengthen the step. Infinite if it does not fit."""
@@ -101,10 +139,10 @@ class Budget:
         self._free_tokens = max(0, self._free_tokens - 1)
 
     def spent(self) -> StepCost:
-        return StepCost(self.streams, self.prefill_tokens, self._predicted_s)
+        return StepCost(self.streams, self.prefill_tokens, self._predicted_s, self.encoder_s)
 
     def observe(self, step: StepCost, observed_s: float) -> None:
-        drift = self.chunk_drift if step.prefill_tokens else self.decode_drift
+        drift = self.chunk_drift if step.has_prefill else self.decode_drift
         drift.observe(step.predicted_s, observed_s)
 
     @property
@@ -115,6 +153,10 @@ class Budget:
             return math.inf
         room_s = self.step_budget_s / self.decode_drift.factor - self.cost.step_s
         return self.limits.stages * self.streams * room_s / streams_s
+
+    @property
+    def _tokens_left(self) -> int:
+        return max(0, self._max_prefill_tokens - self.prefill_tokens)
 
     def _dynamic_chunk(self, position: int) -> int:
         """Shrinks a chunk deep in a prompt towards the size that takes as long as the first chunk did."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from engine.scheduling.request import SamplingParams
+from engine.scheduling.request import SamplingParams, Tile
 from engine.scheduling.sequence import Sequence
 
 # In a step that is planned ahead, this stands for the token that the running step is sampling.
@@ -15,6 +15,15 @@ class Scoring:
 
     token_ids: tuple[int, ...]  # For each row of the chunk, the prompt token that follows it.
     top_count: int
+
+
+@dataclass(frozen=True, slots=True)
+class EncoderSlice:
+    """A part of the vision encoder's work on one tile. The output is kept under the tile's digest."""
+
+    tile: Tile  # It has its inputs in its first slice, which ends the work on any other tile.
+    until_flops: float  # Counted from the tile's start.
+    evicted: tuple[bytes, ...] = ()  # The outputs to free first.
 
 
 @dataclass(slots=True)
@@ -39,6 +48,9 @@ class Chunk:
     # In the tables of groups that keep a state, the entries at which it reads one and at which it writes one.
     state_entries: tuple[int, int] = (0, 0)
     adapter_slot: int = 0
+    encoder_slice: EncoderSlice | None = None  # Such a chunk has no tokens, and runs before all others.
+    tiles: tuple[Tile, ...] = ()  # Those that have some of its tokens, with no inputs.
+    rope_shift: int = 0  # At its first token; see `Request.rope_shift`.
 
 
 Plan = list[Chunk]

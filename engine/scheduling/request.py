@@ -1,6 +1,6 @@
 """What a worker is asked for, and what it answers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Literal
 
@@ -35,7 +35,7 @@ class SamplingParams:
 class ExtraKey:
     """Something besides the token ids that changes the KV from `position` on, and so its prefix cache keys.
 
-    An adapter's position is 0. An image's is that of its first placeholder token.
+    An adapter's position is 0. A tile's is that of its first placeholder token.
     """
 
     position: int
@@ -57,6 +57,32 @@ class Adapter:
 
 
 @dataclass(frozen=True, slots=True)
+class Tile:
+    """What the vision encoder reads in one pass: a whole image, or a part that the processor cut from one."""
+
+    tokens: int  # The prompt has a run of so many placeholders for it.
+    flops: float  # The encoder's work.
+    digest: bytes  # Of `inputs`.
+    inputs: bytes = field(repr=False)  # As safetensors, with one byte for a colour. Empty where not needed.
+    grid_columns: int = 0  # Set under M-RoPE, where its tokens have a row and a column as their position.
+    position: int = 0  # Of its first token.
+
+    @property
+    def end(self) -> int:
+        return self.position + self.tokens
+
+    @property
+    def key(self) -> ExtraKey:
+        return ExtraKey(self.position, self.digest)
+
+    @property
+    def rope_shift(self) -> int:
+        """Under M-RoPE, it takes only as many positions as its longer side, and later tokens move up."""
+        columns = self.grid_columns
+        return self.tokens - max(columns, self.tokens // columns) if columns else 0
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     """Enough for any worker to start a generation, or to continue one from `output`."""
 
@@ -74,6 +100,23 @@ class Request:
     output: tuple[int, ...] = ()
     scored_tokens: int = 1  # The prompt's logprobs are wanted from this position.
     extra_keys: tuple[ExtraKey, ...] = ()
+    tiles: tuple[Tile, ...] = ()  # In order. Each also has an extra key.
+
+    @property
+    def lacks_pixels(self) -> bool:
+        """Whether its KV can only be received, and not computed."""
+        return bool(self.tiles) and not self.tiles[0].inputs
+
+    def without_pixels(self) -> "Request":
+        if not self.tiles:
+            return self
+        return replace(self, tiles=tuple(replace(tile, inputs=b"") for tile in self.tiles))
+
+    def rope_shift(self, position: int) -> int:
+        """How much less than `position` RoPE's position is there, outside a tile."""
+        if not (self.tiles and self.tiles[0].grid_columns):
+            return 0
+        return sum(tile.rope_shift for tile in self.tiles if tile.end <= position)
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,8 +10,9 @@ from itertools import count
 
 from engine.scheduling.batch_cap import BatchCap
 from engine.scheduling.budget import Budget, StepCost
+from engine.scheduling.images import EncoderSchedule
 from engine.scheduling.kv.manager import KVManager, PoolLimits
-from engine.scheduling.plan import PENDING, Chunk, Plan, Scoring
+from engine.scheduling.plan import PENDING, Chunk, EncoderSlice, Plan, Scoring
 from engine.scheduling.request import Sample, Token
 from engine.scheduling.sequence import Sequence
 
@@ -21,7 +22,8 @@ _Step = list[tuple[Sequence, Chunk]]
 class Scheduler:
     def __init__(self, limits: PoolLimits, budget: Budget) -> None:
         self.limits, self.budget = limits, budget
-        self.kv = KVManager(limits, budget.limits.max_batch_prefill_tokens)
+        self.kv = KVManager(limits, budget.limits.longest_chunk)
+        self.encoder = EncoderSchedule(budget.limits.encoder, budget) if budget.limits.encoder else None
         self.batch_cap = BatchCap(limits.max_num_seqs, budget.limits.itl_slo_ms)
         self.num_releasing = 0  # Sequences that were released, and wait for their last pin to go.
         self.draft_tokens = 0
@@ -71,6 +73,8 @@ class Scheduler:
 
     def _free(self, sequence: Sequence) -> None:
         self.kv.free(sequence)
+        if self.encoder:
+            self.encoder.release(sequence)
         self._free_batch_slots.append(sequence.batch_slot)
         self.num_releasing -= 1
 
@@ -117,12 +121,19 @@ class Scheduler:
         False if the sequence is stuck for lack of a block.
         """
         position = sequence.computed_tokens
-        tokens = self.budget.fit(position, sequence.remaining_tokens, ways)
+        encoder = self.encoder if sequence.request.tiles else None
+        if encoder:
+            slices, tokens = encoder.plan(sequence, ways)
+            for each in slices:
+                self._add_encoder_slice(sequence, each)
+        else:
+            tokens = self.budget.fit(position, sequence.remaining_tokens, ways)
         if not tokens:
             return True
         if position + tokens > sequence.allocated_tokens:
             self.kv.grow(sequence, position + tokens)
             tokens = min(tokens, sequence.allocated_tokens - position)
+            tokens = encoder.allowed_tokens(sequence, tokens) if encoder else tokens
             if not tokens:
                 return bool(self._running)  # The end of a running step may free a block.
         self.budget.spend(position, tokens)
@@ -152,6 +163,7 @@ class Scheduler:
             sequence.admission,
             is_draft=True,
             adapter_slot=sequence.request.adapter_slot,
+            rope_shift=sequence.request.rope_shift(position),
         )
         self._step.append((sequence, chunk))
         return True
@@ -187,7 +199,7 @@ class Scheduler:
             elif is_valid and sample and sample.token_id == PENDING:
                 sequence.computed_tokens = len(sequence.tokens) - 1
                 self.kv.mark_written(sequence, sequence.computed_tokens)
-            elif is_valid:
+            elif is_valid and chunk.token_ids:
                 self.kv.mark_written(sequence, chunk.position + len(chunk.token_ids))
                 if sample:
                     reason = "stop" if sample.failure else sequence.append(sample.token_id)
@@ -205,8 +217,10 @@ class Scheduler:
         for sequence, chunk in reversed(step):
             sequence.computed_tokens = min(sequence.computed_tokens, chunk.position)
             self.unpin(sequence)
+        if self.encoder:
+            self.encoder.forget_all([chunk for _, chunk in step])
         if not self.kv.states:
-            return len(step), cost
+            return sum(bool(chunk.token_ids) for _, chunk in step), cost
         sequences = dict.fromkeys(sequence for sequence, _ in step)
         self._spoiled += sequences
         return len(sequences), cost
@@ -224,6 +238,13 @@ class Scheduler:
         self.accepted_draft_tokens += 1
         return True
 
+    def _add_encoder_slice(self, sequence: Sequence, work: EncoderSlice) -> None:
+        self.pin(sequence)
+        chunk = Chunk(
+            sequence.id, [], sequence.computed_tokens, sequence.block_tables, None, encoder_slice=work
+        )
+        self._step.append((sequence, chunk))
+
     def _add(self, sequence: Sequence, tokens: int) -> None:
         start = sequence.computed_tokens
         sequence.computed_tokens = end = start + tokens
@@ -240,6 +261,10 @@ class Scheduler:
             sequence.admission,
         )
         chunk.adapter_slot = request.adapter_slot
+        if request.tiles and self.encoder:
+            chunk.rope_shift = request.rope_shift(start)
+            if start < request.tiles[-1].end:
+                chunk.tiles = self.encoder.tiles_of_chunk(sequence, start, tokens)
         if sequence.snapshots and (states := self.kv.states):
             chunk.state_entries = (states.entry_after(sequence, start), states.entry_after(sequence, end))
         if sampling and sampling.logits_processing:

@@ -7,6 +7,7 @@ import re
 import pytest
 import torch
 
+from cluster.protocol.messages import Submit
 from engine.execution.profiling import synthetic_plan
 from engine.kernels.checks import failed_checks
 from engine.models.spec import LoraLimits
@@ -15,9 +16,12 @@ from tests.support.adapters import install, save_adapter
 from tests.support.architectures import save_shrunk
 from tests.support.emulated_gpu.trace import details
 from tests.support.graphs import with_graphs
+from tests.support.images import VisionOracle, chat_request, message, picture, save_seeing
 from tests.support.models import GEMMA, MOE, Oracle, save_tiny
 from tests.support.policy import Bench
 from tests.support.quantized import FORMATS, SIZES, quantize_folder
+from twinpool.serving.model import describe_model
+from twinpool.settings.declaration import Settings
 
 WITH_LOGPROBS = SamplingParams(logprobs=0)
 
@@ -157,3 +161,18 @@ def test_after_start_up_no_launch_waits_copies_pageable_memory_or_loads_a_kernel
     assert not [name for name in details(seen, "load") if re.fullmatch("_[a-z_]+", name)]
     assert len(details(seen, "graph")) == 2
     assert [len(step.samples()) for step in steps] == [1, 2, 3, 1, 2]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("family", ["Qwen3-VL", "Gemma 3"])
+def test_an_image_is_read_eagerly_and_its_answer_written_in_graphs(load, tmp_path, family):
+    model, messages = (
+        describe_model(Settings(model=str(save_seeing(tmp_path, family)))),
+        [message(picture(1), "A")],
+    )
+    runner = load(tmp_path, blocks=64, vision=model.spec.vision)
+    assert runner.model.encoder.flop_s() > 0
+    bench = Bench(runner=with_graphs(runner, 1), kv_blocks=64, max_batch_prefill_tokens=40)
+    bench.handle(Submit(request := chat_request(model, messages, max_tokens=3)))
+    bench.finish_overlapped()
+    VisionOracle(tmp_path).check_samples(messages, request, bench.samples(0))

@@ -62,7 +62,15 @@ def save_small(folder, raw):
         tower |= {key: value for key, value in SMALL_TOWER.items() if key in tower}
     config = parse_config(json.dumps(small))
     sees = small.get("vision_config") and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    save_random(
+        folder,
+        config,
+        transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM,
+    )
+    return save_byte_tokenizer(folder)
+
+
+def save_random(folder, config, auto):
     torch.manual_seed(0)
     model = auto.from_config(config, dtype=torch.float32, attn_implementation="eager")
     for name, weight in model.named_parameters():
@@ -72,7 +80,6 @@ def save_small(folder, raw):
             torch.nn.init.normal_(weight, mean=0.0 if name.endswith("bias") else 0.5, std=0.1)
     model.generation_config = transformers.GenerationConfig(eos_token_id=1)
     model.save_pretrained(folder)
-    return save_byte_tokenizer(folder)
 
 
 def plain_model(folder):
@@ -94,7 +101,7 @@ def hand_off(model, request, blocks=256):
             (Bench(role, Runner(model, cache), kv_blocks=blocks, max_batch_prefill_tokens=37), packer)
         )
     (prefill, sender), (decode, receiver) = ends
-    decode.handle(Reserve(request, 1))
+    decode.handle(Reserve(request.without_pixels(), 1))
     prefill.handle(Submit(request, 1))
     prefill.handle(*decode.sent(Grant))
     prefill.finish()

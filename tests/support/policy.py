@@ -4,7 +4,7 @@ from dataclasses import fields
 
 from cluster.protocol.messages import Ready, Submit
 from cluster.worker.policy import WorkerLimits, WorkerPolicy
-from engine.scheduling.budget import StepLimits
+from engine.scheduling.budget import EncoderLimits, StepLimits
 from engine.scheduling.cost import CostModel
 from engine.scheduling.kv.manager import PoolLimits
 from engine.scheduling.request import Request, Sample, Token
@@ -55,6 +55,10 @@ class Bench:
             layout = cache.spec.kv_layout
             chosen.setdefault("group_windows", layout.group_windows)
             chosen |= {"state_groups": layout.state_groups, "state_blocks": cache.state_blocks}
+        if cache and (vision := cache.spec.vision):
+            whole = 0 if vision.two_way == "none" else vision.most_tile_tokens
+            flop_s = 0.2 / vision.sample.flops  # So a tile takes several slices.
+            chosen.setdefault("encoder", EncoderLimits(flop_s, 2 * vision.most_tile_tokens, whole))
         self.policy = WorkerPolicy(role, limits(**chosen), COST)
         self.runner, self.now, self.slowdown = runner, 0.0, 1.0
         self._sent = []
@@ -69,7 +73,8 @@ class Bench:
         """Runs one step, and returns how many tokens each request had in it."""
         plan = self.policy.plan(self.now)
         if plan:
-            self.last_s = self.slowdown * COST.shape_s([(c.position, len(c.token_ids)) for c in plan])
+            shape = [(c.position, len(c.token_ids)) for c in plan if c.token_ids]
+            self.last_s = self.slowdown * (COST.shape_s(shape) + self.policy.scheduler.budget.encoder_s)
             self.now += self.last_s
             samples = self.runner.run(plan) if self.runner else [Sample(7) for c in plan if c.sampling]
             self.policy.commit(samples, self.last_s, self.now)

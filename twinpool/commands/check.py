@@ -43,6 +43,7 @@ class Findings:
     kv_bytes_at_context_length: int | None = None  # Of one sequence, with its state.
     weight_bytes: int | None = None
     unbatched_modules: list[str] = field(default_factory=list)
+    image_inputs: bool = False  # Its vision tower would be served, and is not counted in `weight_bytes`.
 
 
 @click.command(cls=SettingsCommand, shown=_SHOWN + _PARALLEL)
@@ -68,6 +69,7 @@ def _examine(settings: Settings, findings: Findings) -> None:
     """Sizes come before refusals, since they also help with a model that is not served."""
     from engine.models import config, dummy, files
     from engine.models.spec import ROUNDED_BITS
+    from engine.models.vision.families import FAMILIES as VISION_FAMILIES
     from twinpool.serving.model import fit_to_workers
 
     described = None
@@ -79,6 +81,7 @@ def _examine(settings: Settings, findings: Findings) -> None:
         if described := config.quantization_of(raw, folder):
             findings.quantization = described["quant_method"]
         spec = config.spec_of(raw, settings.model_impl)
+        findings.image_inputs = bool(raw.get("vision_config")) and raw["model_type"] in VISION_FAMILIES
     if settings.quantization in ROUNDED_BITS and not described:
         findings.quantization = settings.quantization
     spec = replace(spec, fp8_kv=settings.kv_cache_dtype == "fp8")

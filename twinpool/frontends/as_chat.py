@@ -12,6 +12,7 @@ from twinpool.frontends.openai.aliases import Object, unsupported
 from twinpool.frontends.openai.bodies import ChatBody
 from twinpool.frontends.openai.replies import ChatReplyOptions
 from twinpool.frontends.openai.translation import count_chat_tokens, translate_chat_body
+from twinpool.images.sources import ImagesUnreadError
 from twinpool.serving.options import Json
 from twinpool.serving.validation import Translation, Validator
 
@@ -92,6 +93,10 @@ def typed_as(
 def _errors_in_own_names(params: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
+    except ImagesUnreadError as unread:
+        raise ImagesUnreadError(
+            [replace(each, param=params["messages"]) for each in unread.sources]
+        ) from None
     except RequestError as error:
         # An index into chat's messages or tools would mislead, so only the field is named.
         own = params.get((error.param or "").partition(".")[0])

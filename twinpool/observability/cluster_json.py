@@ -54,6 +54,7 @@ def _worker_json(worker: WorkerSnapshot, device: str) -> dict[str, Any]:
         "oom_steps": status.oom_steps,
         "guesses": status.draft_tokens,
         "right_guesses": status.accepted_draft_tokens,
+        "encoded_tiles": status.encoded_tiles,
         "prompt_queue_ms": round(1000 * worker.queued_prefill_s),
         "links": worker.links,
         "restarts": worker.restarts,

@@ -64,6 +64,11 @@ def _router_counters(totals: Totals) -> Iterator[Metric]:
         "twinpool_early_refusals", "Requests refused because they would miss the TTFT SLO.", totals.refusals
     )
     yield CounterMetricFamily("twinpool_role_changes", "Workers that changed pool.", totals.role_changes)
+    yield CounterMetricFamily(
+        "twinpool_encoded_tiles",
+        "Images, or tiles of them, that the vision encoder read.",
+        totals.encoded_tiles,
+    )
 
 
 def _gateway_gauges(snapshot: ClusterSnapshot) -> Iterator[Metric]:

@@ -30,6 +30,7 @@ class RequestContext:
     code: str | None = None
     choice_count: int = 0  # This and `size_bytes` are what it has acquired from the limiter.
     size_bytes: int = 0
+    tile_bytes: int = 0  # Of its images, as the workers get them.
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,13 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from cluster.topology import TopologyConfig
 from engine.errors import SetupError, first_line
 from engine.models.adapters.files import largest_rank
-from engine.models.config import built_in_spec, read_spec
+from engine.models.config import built_in_spec, read_config, read_spec
 from engine.models.dummy import is_built_in
 from engine.models.files import ADAPTER_CONFIG, fetch_description, fetch_tokenizer, is_folder
 from engine.models.spec import LoraLimits, ModelSpec
 from engine.sampling.grammars import Grammars
 from twinpool.errors import RequestError
+from twinpool.images.prompt import ImageSupport
 from twinpool.serving.options import Options
 from twinpool.settings.declaration import Settings, flag
 from twinpool.text.chat import Chat
@@ -56,6 +57,7 @@ class Model:
     tokenizer_source: str | None = None  # A folder or a hub name, if the tokenizer is not the model's own.
     tokenizer_commit: str | None = None
     download_dir: str | None = None
+    images: ImageSupport = field(default_factory=ImageSupport)
 
 
 def describe_model(settings: Settings) -> Model:
@@ -95,20 +97,42 @@ def describe_model(settings: Settings) -> Model:
         raise SetupError(f"{settings.model} is a built-in shape, so --chat-template needs --tokenizer")
     tokenizer = Tokenizer(tokenizer_folder, folder, template) if tokenizer_folder else DummyTokenizer()
     grammars = Grammars(tokenizer_folder, spec.vocab_size, tokenizer.eos_token_ids)
+    images = (
+        _image_support(settings, folder, tokenizer_folder) if folder and tokenizer_folder else ImageSupport()
+    )
+    image_token = images.processor.image_token if images.processor else ""
     return Model(
         settings.model,
         settings.model_names,
         folder,
         folder.name if folder and not is_folder(settings.model) else None,
-        spec,
+        replace(spec, vision=images.processor.vision) if images.processor else spec,
         tokenizer,
         grammars,
-        Chat(tokenizer, grammars, settings.tool_call_parser, settings.reasoning_parser),
+        Chat(tokenizer, grammars, settings.tool_call_parser, settings.reasoning_parser, image_token),
         _sampling_defaults(generation_config) if settings.model_sampling_defaults else {},
         tokenizer_source,
         tokenizer_commit,
         settings.download_dir,
+        images,
     )
+
+
+def _image_support(settings: Settings, folder: Path, tokenizer_folder: Path) -> ImageSupport:
+    raw = read_config(folder, settings.hf_overrides)
+    if not raw.get("vision_config"):
+        return ImageSupport()
+    if not settings.max_images:
+        return ImageSupport(why_not="the server was started with images turned off")
+    from engine.models.transformers_backend.skeleton import portable_config  # These take seconds to import.
+    from twinpool.images.processor import ImageProcessor, why_no_images
+
+    if why_not := why_no_images(raw["model_type"], folder):
+        log.warning("images will be refused: %s", why_not)
+        return ImageSupport(why_not=why_not)
+    options = settings.mm_processor_kwargs or {}
+    processor = ImageProcessor(folder, tokenizer_folder, portable_config(raw), options)
+    return ImageSupport(processor, max_images=settings.max_images)
 
 
 def fetch_spec(settings: Settings) -> tuple[Path | None, ModelSpec]:

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from twinpool.serving.model import Model
 
 MAX_GRAMMAR_CHARS = 256 << 10
-GRAMMAR_CPU_S, BODY_CPU_S = 2.0, 20.0
+GRAMMAR_CPU_S, BODY_CPU_S, IMAGE_CPU_S = 2.0, 20.0, 20.0
+IMAGE_SANDBOXES = 4
 
 _INLINE_BODY_BYTES = 4 << 10  # Such a body takes about a millisecond, and none takes long.
 _LARGE_BODY_BYTES, _LARGE_GRAMMAR_CHARS = 256 << 10, 16 << 10
@@ -78,6 +79,7 @@ class Offloader:
         if may_fork:
             self.server.fork()
         self._for_bodies, self._for_grammars = _Pools.of(self.server), _Pools.of(self.server)
+        self._for_images = _Pool(self.server, IMAGE_SANDBOXES, reuses=False)
         self._valid_grammars: dict[bytes, None] = {}  # Their hashes, oldest first.
 
     async def read(self, function: Callable[["Model", bytes], _Result], body: bytes) -> _Result:
@@ -91,6 +93,10 @@ class Offloader:
             f"The body takes over {self._memory} or {BODY_CPU_S:g} s to parse and tokenize; send less.",
             status=413,
         )
+
+    async def process_image(self, function: Callable[..., _Result], image: str | bytes) -> _Result:
+        """Gives `function(model, image)`, or raises `SandboxEndedError`."""
+        return await self._for_images.run(IMAGE_CPU_S, function, image)
 
     async def check_grammar(self, grammar: str, param: str) -> None:
         if len(grammar) > MAX_GRAMMAR_CHARS:

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -12,6 +12,8 @@ from cluster.cluster import Cluster
 from cluster.errors import UnservedError
 from engine.scheduling.request import PromptScores, Request
 from twinpool.errors import RequestError, unserved
+from twinpool.images.reader import ImageReader
+from twinpool.images.sources import ImagesUnreadError, ProcessedImage
 from twinpool.observability import logs
 from twinpool.observability.cluster_json import cluster_json
 from twinpool.observability.history import History
@@ -41,6 +43,7 @@ class ServiceConfig:
     max_input_tokens: int | None
     request_timeout_s: float | None
     log_requests: bool
+    allowed_media_domains: tuple[str, ...] = ()
 
 
 def internal_error(context: RequestContext, error: Exception) -> RequestError:
@@ -72,6 +75,7 @@ class Service:
         self.offloader = offloader
         self.keys = ApiKeys(service_config.api_key, service_config.admin_key)
         self.limiter = ConcurrencyLimiter(service_config.max_concurrent_requests)
+        self._images = ImageReader(offloader, self.limiter, service_config.allowed_media_domains)
         self.metrics = Metrics(cluster)
         self.history = History()
         self._refuses_early = refuses_early
@@ -135,22 +139,35 @@ class Service:
             raise internal_error(context, error) from None
         finally:
             self.limiter.release(context)
+            self._images.release(context)
             self._record_end(context)
 
     async def read(
-        self, context: RequestContext, function: Callable[["Model", bytes], _Result], body: bytes
-    ) -> _Result:
-        """Counts the request as in flight, and gives `function(model, body)`, sandboxed if it is large."""
+        self, context: RequestContext, function: Callable[[Validator, "Model", bytes], _Result], body: bytes
+    ) -> tuple[_Result, list[ProcessedImage]]:
+        """Counts the request as in flight, and gives the function's result and the body's images.
+
+        The function runs in a sandbox if the body is large.
+        """
         self.limiter.acquire_choices(context, 1)
+        validator = self.validator
         async with self._deadline(context):
-            return await self.offloader.read(function, body)
+            try:
+                return await self.offloader.read(partial(function, validator), body), []
+            except ImagesUnreadError as unread:
+                images = await self._images.read(context, unread.sources, validator)
+            validator = replace(
+                validator, images={key: each.without_pixels() for key, each in images.items()}
+            )
+            return await self.offloader.read(partial(function, validator), body), list(images.values())
 
     async def prepare(
         self, context: RequestContext, translate: Translate[_ReplyOptions], body: bytes
     ) -> tuple[ValidatedRequest, _ReplyOptions]:
         """Translates and validates a body. Every refusal comes from here, before a reply has begun."""
-        check = partial(_check, translate, self.validator, context.tenant)
-        validated, reply_options, grammar, grammar_param = await self.read(context, check, body)
+        check = partial(_check, translate, context.tenant)
+        (validated, reply_options, grammar, grammar_param), images = await self.read(context, check, body)
+        validated = validated.with_pixels(images) if images else validated
         self.limiter.acquire_choices(context, len(validated.requests) - context.choice_count)
         if grammar:
             async with self._deadline(context, validated.options.timeout_s):
@@ -229,7 +246,7 @@ class Service:
 
 
 def _check(
-    translate: Translate[_ReplyOptions], validator: Validator, tenant: bytes, model: "Model", body: bytes
+    translate: Translate[_ReplyOptions], tenant: bytes, validator: Validator, model: "Model", body: bytes
 ) -> tuple[ValidatedRequest, _ReplyOptions, str, str]:
     """Translates and validates a body, and also returns its grammar and the field that asked for that.
 

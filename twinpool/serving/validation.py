@@ -3,11 +3,13 @@
 import hashlib
 import secrets
 import struct
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
-from engine.scheduling.request import Adapter, LogitsProcessing, Request, SamplingParams
+from engine.scheduling.request import Adapter, LogitsProcessing, Request, SamplingParams, Tile
 from twinpool.errors import RequestError
+from twinpool.images.sources import ProcessedImage
 from twinpool.serving.options import MAX_CHOICES, Options
 from twinpool.text.parsing.output import OutputConfig
 
@@ -31,6 +33,7 @@ class GenerationRequest:
     grammar_param: str = "structured_outputs"
     output: OutputConfig = field(default_factory=OutputConfig)
     adapter: Adapter | None = None
+    tiles: tuple[Tile, ...] = ()  # Of the only prompt, and without their inputs.
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,11 @@ class ValidatedRequest:
     def n(self) -> int:
         return self.options.n or 1
 
+    def with_pixels(self, images: Iterable[ProcessedImage]) -> "ValidatedRequest":
+        inputs = {tile.digest: tile.inputs for image in images for tile in image.tiles}
+        tiles = tuple(replace(tile, inputs=inputs[tile.digest]) for tile in self.requests[0].tiles)
+        return replace(self, requests=[replace(request, tiles=tiles) for request in self.requests])
+
 
 @dataclass(frozen=True)
 class Validator:
@@ -63,6 +71,9 @@ class Validator:
     eos_token_ids: tuple[int, ...]
     sampling_defaults: dict[str, float]
     adapters: dict[str, Adapter] = field(default_factory=dict)
+    images: dict[bytes, ProcessedImage] = field(
+        default_factory=dict
+    )  # The request's, by their sources' keys.
 
     def check(self, request: GenerationRequest, tenant: bytes) -> ValidatedRequest:
         unset = {
@@ -103,7 +114,8 @@ class Validator:
                 cache_salt=salt,
                 prompt_logprobs=options.prompt_logprobs,
                 adapter_slot=adapter.slot if adapter else 0,
-                extra_keys=(adapter.key,) if adapter else (),
+                extra_keys=tuple(each.key for each in (adapter, *request.tiles) if each),
+                tiles=request.tiles,
             )
             requests += [
                 replace(engine_request, sampling=replace(sampling, seed=_seed(options.seed, index)))

@@ -11,7 +11,9 @@ from twinpool.settings.value_types import (
     WITH_MULTIPLES,
     Count,
     Fraction,
+    Hosts,
     JsonObject,
+    ModalityLimits,
     NamedAdapters,
     Names,
     Origins,
@@ -27,6 +29,7 @@ from twinpool.settings.value_types import (
 from twinpool.text.formats import REASONING_FORMATS, REASONING_PARSERS, TOOL_CALL_PARSERS, TOOL_FORMATS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_MAX_IMAGES = 32
 
 _Part = TypeVar("_Part")
 
@@ -68,6 +71,7 @@ _QUANTIZATION_NAMES = dict.fromkeys(
 
 _MODEL = "Model"
 _ADAPTERS = "LoRA adapters"
+_IMAGES = "Images"
 _SERVER = "Server"
 _TEXT = "Text"
 _CLUSTER = "Workers"
@@ -122,6 +126,22 @@ class Settings(BaseModel):
     max_lora_rank: Annotated[Annotated[int, Field(ge=1, le=1024)] | None, About(
         _ADAPTERS, "The largest rank of an adapter.", "that of --lora-modules, and at least 16",
     )] = None
+
+    language_model_only: Annotated[bool, About(
+        _IMAGES, "Refuse images, and leave the vision encoder's memory to the KV pool.", "off",
+    )] = False
+    limit_mm_per_prompt: Annotated[ModalityLimits | None, About(
+        _IMAGES, 'The most images in one request, as `{"image": 4}`.', f"{_MAX_IMAGES} images",
+        also=("limit_mm_data_per_request",),
+    )] = None
+    mm_processor_kwargs: Annotated[JsonObject | None, About(
+        _IMAGES, "Options of the model's image processor, such as `size` or `do_image_splitting`. They "
+        "decide how many tokens an image takes.", "the model's",
+    )] = None
+    allowed_media_domains: Annotated[Hosts, About(
+        _IMAGES, "Hosts from which an image may be downloaded, each with or without a port.",
+        "only data: URLs are read",
+    )] = ()
 
     host: Annotated[Text, About(_SERVER, "The address to listen on.", also=("hostname",))] = "127.0.0.1"
     port: Annotated[Port, About(_SERVER, "The port to listen on. 0 takes a free one.", also=("p",))] = 8000
@@ -444,6 +464,10 @@ class Settings(BaseModel):
     def serves_adapters(self) -> bool:
         by_default = bool(self.lora_modules or self.max_loras or self.max_lora_rank)
         return by_default if self.enable_lora is None else self.enable_lora
+
+    @property
+    def max_images(self) -> int:
+        return 0 if self.language_model_only else (self.limit_mm_per_prompt or {}).get("image", _MAX_IMAGES)
 
     @property
     def model_names(self) -> tuple[str, ...]:

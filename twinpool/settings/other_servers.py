@@ -72,7 +72,6 @@ _SCHEDULER = "leave it out; steps are sized to meet --itl-slo-ms, and requests g
 _POOLS = "use `--mode disaggregated`, once for both pools; Twinpool moves the KV itself"
 _NODES = "leave it out; for several nodes, start Twinpool once, with RAY_ADDRESS set"
 _EXPERTS = "leave it out; --tensor-parallel-size divides each expert among the ranks"
-_IMAGES = "leave it out; only text is served"
 _HOST_MEMORY = "leave it out; weights and KV stay on the device, and a preempted request is recomputed"
 _REQUEST_LIMIT = "leave it out; this limit is fixed, and docs/reliability.md lists it"
 _PROXY = "do this in a proxy in front of Twinpool, and then leave it out"
@@ -180,11 +179,9 @@ OTHER_FLAGS: dict[str, OtherFlag] = {
         _only(advice="leave it out; --speculative-tokens is the only setting of speculation"),
     ),
     **_each("enable_expert_parallel enable_ep_moe enable_eplb enable_dp_attention", _switch(on=_EXPERTS)),
-    **_each(
-        "limit_mm_per_prompt mm_processor_kwargs mm_encoder_tp_mode allowed_local_media_path",
-        _only(advice=_IMAGES),
-    ),
-    "enable_multimodal": _switch(on=_IMAGES),
+    "mm_encoder_tp_mode": _only("data", advice="leave it out; each rank has the whole vision encoder"),
+    "allowed_local_media_path": _only(advice="leave it out; send a file as a data: URL"),
+    "enable_multimodal": _switch(on={}, off={"language_model_only": "true"}),
     "enable_hierarchical_cache": _switch(on=_HOST_MEMORY),
     **_each(
         "max_best_of max_stop_sequences max_top_n_tokens max_logprobs max_client_batch_size payload_limit",

@@ -68,6 +68,35 @@ def _as_path_prefix(text: str) -> str:
     return "".join(f"/{segment}" for segment in text.split("/") if segment)
 
 
+def _as_host(text: str) -> str:
+    if not re.fullmatch(r"([\w.-]+|\[[\da-fA-F:.]+\])(:\d+)?", text) or urlsplit(f"//{text}").port == 0:
+        raise ValueError(
+            "a host is a name or an address, with no scheme or path, such as cdn.example.com:8443"
+        )
+    return text.lower()
+
+
+def _as_modality_limits(given: Any) -> Any:
+    """vLLM takes JSON, in which a limit may be an object with a `count`, and once took image=4,video=0."""
+    if isinstance(given, str):
+        is_json = given.lstrip().startswith("{")
+        given = (
+            _parse_json(given)
+            if is_json
+            else dict(each.strip().partition("=")[::2] for each in given.split(","))
+        )
+    if not isinstance(given, dict):
+        return given
+    return {name: each.get("count") if isinstance(each, dict) else each for name, each in given.items()}
+
+
+def _only_images(limits: dict[str, int]) -> dict[str, int]:
+    for name in limits.keys() - {"image"}:
+        if limits[name]:
+            raise ValueError(f"only images are served, so the limit of {name} should be 0")
+    return limits
+
+
 def _split_adapters(text: str) -> list[str]:
     """At commas, but not inside vLLM's JSON objects."""
     return re.findall(r"\{[^{}]*\}|[^,\s][^,]*", text)
@@ -106,4 +135,10 @@ Names = Annotated[tuple[_Item, ...], _on_text(lambda text: text.split(","))]
 Origins = Annotated[tuple[Annotated[_Item, AfterValidator(_as_browsers_send)], ...], _on_text(_split_origins)]
 NamedAdapters = Annotated[
     tuple[Annotated[str, BeforeValidator(_as_named_adapter)], ...], _on_text(_split_adapters)
+]
+Hosts = Annotated[tuple[Annotated[_Item, AfterValidator(_as_host)], ...], _on_text(_split_origins)]
+ModalityLimits = Annotated[
+    dict[str, Annotated[int, Field(ge=0, le=4096)]],
+    BeforeValidator(_as_modality_limits),
+    AfterValidator(_only_images),
 ]

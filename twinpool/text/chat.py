@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from engine.sampling.grammars import Grammars
 from twinpool.errors import RequestError
+from twinpool.images import marks
 from twinpool.text.dummy import DummyTokenizer
 from twinpool.text.formats import (
     HARMONY,
@@ -79,11 +80,12 @@ class Chat:
         grammars: Grammars,
         tool_call_parser: str = "auto",
         reasoning_parser: str = "auto",
+        image_token: str = "",
     ) -> None:
         """The parsers are values of the flags with those names."""
         self._tokenizer, self._grammars = tokenizer, grammars
         self.template = tokenizer.chat_template
-        self._renderer = Template(tokenizer, tool_call_parser)
+        self._renderer = Template(tokenizer, tool_call_parser, image_token)
         self.tool_format = self._renderer.tool_format
         self.reasoning_format = self._choose_reasoning_format(reasoning_parser)
         self.thinks = self.reasoning_format is not None
@@ -206,6 +208,8 @@ class Chat:
             message = "A message with tool_calls cannot be continued; put the start of a call in its content."
             raise RequestError(message, "continue_final_message")
         prefill: str = final["content"]
+        if marks.references(prefill):
+            raise RequestError("A message with an image cannot be continued.", "continue_final_message")
         start = self.reasoning_format.start.strip() if self.reasoning_format else ""
         if start and history and final["role"] == "assistant" and prefill.lstrip().startswith(start):
             # Templates drop a thought from a message, or put an empty one before it.

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice, product
@@ -10,6 +10,7 @@ from os.path import commonprefix
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from twinpool.errors import RequestError
+from twinpool.images import marks
 from twinpool.text.dummy import DummyTokenizer
 from twinpool.text.formats import HARMONY_CALLS, HERMES, TOOL_CALL_PARSERS, TOOL_FORMATS, ToolFormat
 from twinpool.text.history import (
@@ -79,14 +80,21 @@ class _Dialect:
             message["tool_calls"] = list(map(_with_arguments_as_text, calls))
         if calls and self.null_content_with_calls and not message["content"]:
             message["content"] = None
+        elif marks.references(message["content"]):
+            texts = marks.texts_between(message["content"])
+            parts = [part for text in texts for part in ({"type": "image"}, {"type": "text", "text": text})]
+            message["content"] = [part for part in parts[1:] if part.get("text") != ""]
         elif self.content_as_parts:
             message["content"] = [{"type": "text", "text": message["content"]}]
         return message
 
 
 class Template:
-    def __init__(self, tokenizer: "Tokenizer | DummyTokenizer", tool_call_parser: str) -> None:
-        self._tokenizer, self._dialect = tokenizer, _Dialect()
+    def __init__(
+        self, tokenizer: "Tokenizer | DummyTokenizer", tool_call_parser: str, image_token: str = ""
+    ) -> None:
+        """`image_token` is what it writes where the model's processor is to put an image."""
+        self._tokenizer, self._dialect, self._image_token = tokenizer, _Dialect(), image_token
         self._first_fits: dict[tuple[tuple[_Outline, ...], bool, bool], int] = {}  # A cache.
         self._learn_content()
         self.rendered_thought = self._learn_thought()  # A message with one, or "" if it is dropped.
@@ -121,7 +129,8 @@ class Template:
         """Renders the least changed form of the conversation from which the template drops nothing."""
 
         def render(messages: list[Message], tools: list[Tool]) -> str:
-            return self._render(messages, tools, variables, add_generation_prompt, continue_final_message)
+            options = (variables, add_generation_prompt, continue_final_message)
+            return self._with_images(messages, lambda each: self._render(each, tools, *options))
 
         outlines = tuple(
             _Outline(each["role"], bool(each["content"]), len(each.get("tool_calls", ())))
@@ -150,6 +159,36 @@ class Template:
         except RequestError:
             return False
         return True
+
+    def _with_images(self, messages: list[Message], render: Callable[[list[Message]], str]) -> str:
+        """The rendered text, with the messages' marks in place of the template's image tokens."""
+        token = self._image_token
+        references = [each for message in messages if token for each in marks.references(message["content"])]
+        if not references:
+            return render(messages)
+        if any(token in message["content"] for message in messages):
+            raise RequestError(f"Beside images, no text may hold the model's token {token}.", "messages")
+        pieces = []
+        with suppress(RequestError):
+            pieces = render(messages).split(token)
+        if len(pieces) != len(references) + 1:  # Many templates take image parts only from the user.
+            spelled = self._spelled_image()
+            as_text = [
+                each | {"content": marks.replace_marks(each["content"], lambda _: spelled)}
+                for each in messages
+            ]
+            pieces = render(as_text).split(token)
+        if len(pieces) != len(references) + 1:
+            raise RequestError("The model's chat template would drop or repeat an image.", "messages")
+        return pieces[0] + "".join(
+            marks.mark(each) + text for each, text in zip(references, pieces[1:], strict=True)
+        )
+
+    def _spelled_image(self) -> str:
+        """What it writes for an image in the middle of a question."""
+        text = self._try([{"role": "user", "content": f"probe_before{marks.mark('')}probe_after"}], [])
+        between = text.partition("probe_before")[2].partition("probe_after")[0]
+        return between if between.count(self._image_token) == 1 else self._image_token
 
     def _learn_content(self) -> None:
         for dialect in (self._dialect, replace(self._dialect, content_as_parts=True)):

@@ -25,10 +25,14 @@ def measure_memory(
     activation_bytes = profiling.activation_peak_bytes(
         loaded.model,
         loaded.dtype,
-        prefill_tokens=step_limits.max_batch_prefill_tokens,
+        prefill_tokens=step_limits.longest_chunk,
         sequences=step_limits.most_rows(derivation.max_num_seqs),
         context_length=derivation.max_model_len,
     )
+    if (encoder := loaded.model.encoder) and step_limits.encoder:
+        # A tile that is under way keeps its memory while the step's other chunks run.
+        kept_tokens = step_limits.encoder.cache_tokens + step_limits.longest_chunk
+        activation_bytes += encoder.memory_bytes(derivation.most_tile_tokens, kept_tokens)
     weights, runtime, activations, graphs = loaded.model.groups.all_reduce_max(
         loaded.weights_bytes, runtime_bytes, activation_bytes, graphs_bytes
     )

@@ -25,6 +25,7 @@ class StepProfile:
     was_cached: bool  # An earlier start measured it.
     graph_limits: GraphLimits | None  # None if the rank has no graphs.
     graphs_bytes: int
+    encoder_flop_s: float
 
 
 def profile_steps(
@@ -52,7 +53,8 @@ def profile_steps(
     send([Starting("timing steps")])
     machine = f"{claimed.description} {host.processor_name()} shared by {config.ranks_on_node}"
     cost, was_cached = profiling.step_costs(runner, derivation.largest_chunk, machine)
-    return StepProfile(cost, was_cached, graph_limits if runner.graphs else None, graphs_bytes)
+    (flop_s,) = model.groups.all_reduce_max(model.encoder.flop_s() if model.encoder else 0.0)
+    return StepProfile(cost, was_cached, graph_limits if runner.graphs else None, graphs_bytes, flop_s)
 
 
 def build_runner(model: Model, cache: KVCache, graph_limits: GraphLimits | None, send: SendEvents) -> Runner:

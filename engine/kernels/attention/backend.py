@@ -47,6 +47,7 @@ class AttentionLayer:
     sinks: torch.Tensor | None = None  # [heads], float32: a further score in each softmax, with no value.
     chunked: bool = False  # Windows do not slide, but begin at multiples of their size, as in Llama 4.
     kv_scales: tuple[float, float] = (1.0, 1.0)  # Keys and values are stored divided by these, to suit FP8.
+    two_way: bool = False  # A tile's tokens also attend to its later ones; see `attend_within_tiles`.
 
     def scale_for(self, head_dim: int) -> float:
         return head_dim**-0.5 if self.scale is None else self.scale

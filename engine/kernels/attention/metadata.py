@@ -1,7 +1,7 @@
 """What an attention back end is told about a step. It is the same for every layer."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -37,6 +37,15 @@ class Chunks:
         return list(zip(*columns, strict=True))
 
 
+class TileSpan(NamedTuple):
+    """The tokens of one chunk that stand for one tile of an image."""
+
+    row: int  # Of the first, in the batch.
+    position: int
+    tokens: int
+    table_row: int
+
+
 @dataclass(frozen=True)
 class AttentionMetadata:
     """A back end that supports graphs reads `bucket` and the tensors at launch, and never `chunks`."""
@@ -46,3 +55,4 @@ class AttentionMetadata:
     work_list: torch.Tensor  # int32, as the back end's `plan` filled it
     slots: torch.Tensor  # [KV groups, tokens], int64: block * block size + offset, where a token's KV goes
     block_tables: torch.Tensor  # [KV groups, rows, width], int32
+    tile_spans: tuple[TileSpan, ...] = ()  # A step that has any is never a graph's.

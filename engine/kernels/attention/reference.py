@@ -42,6 +42,22 @@ class ReferenceAttention(AttentionBackend):
         return out
 
 
+def attend_within_tiles(
+    query: torch.Tensor,  # [tokens, heads, head_dim], after RoPE
+    out: torch.Tensor,  # [tokens, heads * head_dim], from causal attention
+    layer: AttentionLayer,
+    layout: BlockLayout,
+    cache: KVCache,
+    metadata: AttentionMetadata,
+) -> torch.Tensor:
+    """In a two-way layer, computes the rows of tiles again. They are few, so no kernel needs such a mask."""
+    for row, position, tokens, table_row in metadata.tile_spans if layer.two_way else ():
+        keys, values = layout.views(cache.storage[:, layer.index])
+        rows, table = slice(row, row + tokens), metadata.block_tables[layer.group, table_row]
+        out[rows] = _attend(query[rows], position, table, keys, values, layer, causal=False).flatten(1)
+    return out
+
+
 def _attend(
     query: torch.Tensor,  # [tokens, heads, head_dim], of one sequence from `position` on
     position: int,
@@ -50,6 +66,7 @@ def _attend(
     values: torch.Tensor,
     layer: AttentionLayer,
     latent_rank: int = 0,
+    causal: bool = True,
 ) -> torch.Tensor:
     block_size, end = keys.shape[2], position + len(query)
     window = layer.window or end
@@ -57,7 +74,7 @@ def _attend(
     blocks, offsets = table[context // block_size].long(), context % block_size
     positions = torch.arange(position, end, device=query.device)[:, None]
     first_seen = positions // window * window if layer.chunked else positions - window + 1
-    visible = (context <= positions) & (context >= first_seen)
+    visible = (context >= first_seen) & (context <= positions) if causal else context >= first_seen
     by_token = (query, keys[blocks, :, offsets], values[blocks, :, offsets])
     q, k, v = (widen(each, query.dtype).transpose(0, 1) for each in by_token)
     if layer.kv_scales != (1, 1):

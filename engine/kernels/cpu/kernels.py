@@ -17,7 +17,7 @@ import numpy as np
 from engine.execution.kv_cache import KVCache
 from engine.kernels.attention.backend import TRANSPOSED_KEYS, AttentionLayer
 from engine.kernels.attention.metadata import AttentionMetadata
-from engine.kernels.attention.reference import ReferenceAttention
+from engine.kernels.attention.reference import ReferenceAttention, attend_within_tiles
 from engine.kernels.cpu import attention, lora, matmul, quantized, simd
 from engine.kernels.cpu.graph import Attend, Call, Graph, Product
 from engine.kernels.cpu.norm import LANES
@@ -46,8 +46,8 @@ class CpuKernels(ReferenceKernels):
         # The back end serves only latent attention, which the fused kernel lacks.
         super().__init__(torch.device("cpu"), torch.float32, ReferenceAttention(TRANSPOSED_KEYS))
         self._dtype = dtype
-        self._threads = min(threads, numba.config.NUMBA_NUM_THREADS)
-        numba.set_num_threads(self._threads)
+        self.threads = min(threads, numba.config.NUMBA_NUM_THREADS)
+        numba.set_num_threads(self.threads)
         self._arena = host.allocate(0)
         self._graphs: dict[tuple[Layer, ...], Graph | None] = {}
         self._recording: list[Call] | None = None  # While it is set, calls are noted and not run.
@@ -91,7 +91,7 @@ class CpuKernels(ReferenceKernels):
             ending = plain_ending if add_to is None else matmul.ADD
             if self._recording is None:
                 adapters = self._rows_by_slot if packed.lora_stack.size else _NO_ADAPTERS
-                matmul.matmul(x.numpy(), packed, adapters, out.numpy(), ending, self._threads)
+                matmul.matmul(x.numpy(), packed, adapters, out.numpy(), ending, self.threads)
             else:
                 self._recording.append((Product(packed, ending), x, out))
             return out
@@ -128,14 +128,17 @@ class CpuKernels(ReferenceKernels):
             weighing = (window, scale, float(layer.soft_cap or 0), sinks, *layer.kv_scales)
             call = Attend(layer.index, layer.group, norms, eps, *weighing)
             if self._recording is None:
-                attention.attention(qkv.numpy(), *call, out.numpy(), self._threads, *step)
+                attention.attention(qkv.numpy(), *call, out.numpy(), self.threads, *step)
+                if metadata.tile_spans:  # The kernel has rotated the queries in place.
+                    query = qkv.unflatten(1, (-1, cache.spec.head_dim))[:, : cache.spec.heads]
+                    attend_within_tiles(query, out, layer, self.attention.layout, cache, metadata)
             else:
                 self._recording.append((call, qkv, out))
             return out
 
         graph = self._graph(tuple(layers), hidden, attend) if replayable else None
         if graph:
-            graph.replay(hidden.numpy(), self._rows_by_slot, cache.spec.heads, self._threads, step)
+            graph.replay(hidden.numpy(), self._rows_by_slot, cache.spec.heads, self.threads, step)
         else:
             for layer in layers:
                 layer(hidden, attend)

@@ -99,7 +99,7 @@ class TritonKernels(ReferenceKernels):
         keys, values = cache.storage[:, layer.index]
         rotate_and_store(qkv, rope, metadata.slots[layer.group], keys, values, head_norms, layer.kv_scales)
         query = qkv.view(len(qkv), -1, cache.spec.head_dim)[:, : cache.spec.heads]
-        return self.attention.attend(query, layer, cache, metadata).flatten(1)
+        return self._attend_rotated(query, layer, cache, metadata)
 
     def copy_blocks(self, cache: torch.Tensor, ids: torch.Tensor, piece: torch.Tensor, gather: bool) -> None:
         pointwise.copy_blocks(cache, ids, piece, gather)

@@ -49,7 +49,7 @@ class PagedAttention:
     ) -> None:
         """`layers` are its layers of the KV cache, counted within the pipeline stage."""
         self._call, self._groups, self._spec = call, model.groups, model.spec
-        self._kv_scales = kv_scales
+        self._kv_scales, self._two_way = kv_scales, model.spec.is_two_way(call.window)
         heads, kv_heads = model.shard.of(call.heads), model.shard.kv_heads
         self._heads = slice(heads.start, heads.stop)
         self._kv_heads = slice(kv_heads.start * len(layers), kv_heads.stop * len(layers))
@@ -77,10 +77,8 @@ class PagedAttention:
             query, key, value = query[:, self._heads], key[:, self._kv_heads], value[:, self._kv_heads]
         scale = query.shape[2] ** -0.5 if scaling is None else scaling
         sinks = None if s_aux is None else s_aux.flatten()[self._heads].float()
-        layers = [
-            AttentionLayer(index, call.window, group, scale, softcap, sinks, call.chunked, self._kv_scales)
-            for group, index in self._places
-        ]
+        weighing = (scale, softcap, sinks, call.chunked, self._kv_scales, self._two_way)
+        layers = [AttentionLayer(index, call.window, group, *weighing) for group, index in self._places]
         out = self._attend(step, module, query, key, value, layers)
         if is_unsharded:
             out = self._groups.all_gather(out.flatten(1), call.heads * out.shape[2]).unflatten(

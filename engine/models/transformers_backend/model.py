@@ -71,6 +71,10 @@ class TransformersDecoder(Model):
         if anatomy.has_plain_layers:
             for index, layer in enumerate(self._layers):
                 layer.forward = partial(self._run_layer, index, layer.forward)
+        if self.spec.vision:
+            self._model.get_submodule(anatomy.decoder).get_input_embeddings().register_forward_hook(
+                _with_images
+            )
         # The outermost model then does only what follows its layers: the output layer, and any scale or cap.
         self._decoder = self._model.get_submodule(anatomy.decoder).forward
         self._head_input = [torch.empty(0)]
@@ -97,6 +101,7 @@ class TransformersDecoder(Model):
         self, hidden: torch.Tensor, batch: Batch, cache: KVCache, progress: LayerProgress | None = None
     ) -> None:
         rope = torch.empty(len(hidden), self.spec.head_dim, device=hidden.device)
+        grid = batch.images.positions if batch.images else None
 
         def run(hidden: torch.Tensor, attend: Attention) -> None:
             step = Step(batch, cache, attend, rope, progress, hidden[None], self._running_layers)
@@ -104,7 +109,7 @@ class TransformersDecoder(Model):
             try:
                 result = self._decoder(
                     input_ids=batch.token_ids[None],
-                    position_ids=batch.positions[None],
+                    position_ids=batch.positions[None] if grid is None else grid[:, None],
                     cache=hooks.PackedCache(batch.positions if self._anatomy.length_by_token else None),
                     use_cache=True,
                 )[0]
@@ -137,6 +142,8 @@ class TransformersDecoder(Model):
             hidden_states = step.hidden
         if index in step.decoder_layers:
             hidden_states = forward(hidden_states, *args, **kwargs)
+            if step.batch.images:
+                step.batch.images.add_after_layer(index, hidden_states[0])
         if not self.shard.is_last_stage and index == self._own_layers[-1]:
             raise _StageEnded(hidden_states)
         return hidden_states
@@ -209,7 +216,13 @@ class TransformersDecoder(Model):
         if qkv := self._fused_qkv.get(module):
             group, index = self.spec.kv_layout.place(layers.start)
             layer = AttentionLayer(
-                index, call.window, group, module.scaling, chunked=call.chunked, kv_scales=kv_scales
+                index,
+                call.window,
+                group,
+                module.scaling,
+                chunked=call.chunked,
+                kv_scales=kv_scales,
+                two_way=self.spec.is_two_way(call.window),
             )
             module.forward = FusedAttention(module, qkv, layer)
         elif call.is_latent:
@@ -217,3 +230,8 @@ class TransformersDecoder(Model):
             self._parts[module].append(LatentAttention(call, layers, self))
         else:
             self._parts[module].append(PagedAttention(call, layers, self, kv_scales))
+
+
+def _with_images(module: nn.Module, arguments: Any, embeddings: torch.Tensor) -> None:
+    if images := running_step.get().batch.images:
+        images.put_into(embeddings[0])

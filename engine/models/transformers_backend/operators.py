@@ -80,7 +80,7 @@ class Operators:
             shards.append(LinearShard(path, weight.shape[0], weight.shape[1], rows))
             weights.append(weight.cut(rows, None))
             biases += [] if linear.bias is None else [cut(linear.bias, rows, None)]
-            _drop_weight(linear)
+            drop_weight(linear)
         self._fused.update(linears.values())
         bias = torch.cat(biases) if biases else None
         return self._kernels.projection(self._stored(fuse(weights)), bias, lora_stack=self._stack_for(shards))
@@ -114,7 +114,7 @@ class Operators:
 
         module.forward = forward
         for each in linears:
-            _drop_weight(each)
+            drop_weight(each)
         self._fused.update(linears)
 
     def _linear(self, name: str, module: Any, style: str | None) -> None:
@@ -152,7 +152,7 @@ class Operators:
             return out.view(*x.shape[:-1], out.shape[1])
 
         module.forward = forward
-        _drop_weight(module)
+        drop_weight(module)
 
     def _experts(self, module: Any) -> None:
         if module.has_post_expert_norm:
@@ -230,7 +230,7 @@ class Operators:
         return next((each for each in narrowed if torch.equal(each.float(), weight)), weight)
 
 
-def _drop_weight(module: Any) -> None:
+def drop_weight(module: Any) -> None:
     """Models read its type and device. Any other use fails, and cannot pass for right."""
     empty = torch.empty(0, dtype=module.weight.dtype)
     module.weight, module.bias = nn.Parameter(empty, requires_grad=False), None

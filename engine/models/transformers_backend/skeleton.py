@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from transformers.initialization import meta_device_safe_creation_ops
 from transformers.models.auto import modeling_auto
 
 from engine.errors import SetupError
@@ -29,12 +30,12 @@ def portable_config(raw: dict[str, Any]) -> str:
     return json.dumps(kept | {"model_type": model_type})
 
 
-def build(config_json: str, dtype: torch.dtype) -> Any:
+def build(config_json: str, dtype: torch.dtype, with_vision: bool = False) -> Any:
     """The model on the meta device, with transformers' plain attention and experts."""
     config = parse_config(config_json)
-    is_causal = config.model_type in _CAUSAL
+    is_causal = config.model_type in _CAUSAL and not with_vision
     auto = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
-    with torch.device("meta"), transformers.initialization.meta_device_safe_creation_ops():
+    with torch.device("meta"), meta_device_safe_creation_ops():
         model = auto.from_config(
             config,
             dtype=dtype,

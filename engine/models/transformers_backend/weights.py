@@ -38,7 +38,10 @@ class Filler:
         weights: Checkpoint | MadeUpWeights,
         dtype: torch.dtype,
         quantized: StoredQuantization | None = None,
+        modules: tuple[str, ...] = (),
     ) -> None:
+        """With `modules`, it fills only those."""
+        self._prefixes = tuple(f"{name}." for name in modules) or ("",)
         self._quantized = quantized
         self.kv_scales: dict[int | None, tuple[float, float]] = {}  # By decoder layer.
         self._model, self._layers, self._weights, self._dtype = model, layers, weights, dtype
@@ -52,6 +55,7 @@ class Filler:
         """Loads one decoder layer, or with None all that is outside them."""
         model, prefix = self._model, f"{self._layers}." if layer is None else f"{self._layers}.{layer}."
         wanted = {name for name in model.state_dict() if name.startswith(prefix) == (layer is not None)}
+        wanted = {name for name in wanted if name.startswith(self._prefixes)}
         if isinstance(self._weights, Checkpoint):
             missing = self._read(layer, wanted)
         else:
@@ -66,7 +70,9 @@ class Filler:
         in_layer, rename = re.compile(rf"{re.escape(self._layers)}\.(\d+)\."), self._renamer()
         for shard in shards:
             for stored_as in open_shard(shard).keys():  # noqa: SIM118 - it is no dict
-                match = in_layer.match(rename(stored_as)[0])
+                if not (name := rename(stored_as)[0]).startswith(self._prefixes):
+                    continue
+                match = in_layer.match(name)
                 if not match and self._quantized:  # A scale goes where its module's weight does.
                     match = in_layer.match(rename(f"{stored_as.rpartition('.')[0]}.weight")[0])
                 self._stored[int(match[1]) if match else None][stored_as] = shard

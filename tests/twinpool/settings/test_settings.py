@@ -133,6 +133,8 @@ def test_every_setting_reaches_a_component():
     by_property = {
         "early_refusal": "refuses_early",
         "served_model_name": "model_names",
+        "language_model_only": "max_images",
+        "limit_mm_per_prompt": "max_images",
         "lora_modules": "adapters",
         "enable_lora": "serves_adapters",
     }

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 from twinpool.frontends.as_chat import typed_as
 from twinpool.serving.options import Json, LenientIntegers, MaxTokens, Probability, Stops
 
-_MEDIA = dict.fromkeys(("image", "document", "search_result"), "the model takes only text")
+_MEDIA = dict.fromkeys(("document", "search_result"), "only text and images are read")
 
 # With one of these the model would search for deferred tools. It is told of them all instead.
 TOOL_SEARCH_TYPES = (
@@ -27,6 +27,25 @@ def _as_blocks(content: Any) -> Any:
 class TextBlock(Json):
     type: Literal["text"]
     text: str
+
+
+class InlineImage(Json):
+    type: Literal["base64"]
+    data: str
+
+    @property
+    def url(self) -> str:
+        return f"data:;base64,{self.data}"
+
+
+class RemoteImage(Json):
+    type: Literal["url"]
+    url: str
+
+
+class ImageBlock(Json):
+    type: Literal["image"]
+    source: Annotated[InlineImage | RemoteImage, Field(discriminator="type"), typed_as(("base64", "url"))]
 
 
 class ThinkingBlock(Json):
@@ -50,7 +69,9 @@ class ToolReferenceBlock(Json):
 
 
 _ResultBlock = Annotated[
-    TextBlock | ToolReferenceBlock, Field(discriminator="type"), typed_as(("text", "tool_reference"), _MEDIA)
+    TextBlock | ImageBlock | ToolReferenceBlock,
+    Field(discriminator="type"),
+    typed_as(("text", "image", "tool_reference"), _MEDIA),
 ]
 _ResultBlocks = Annotated[list[_ResultBlock], Field(fail_fast=True)]
 
@@ -90,10 +111,13 @@ class ToolChangeBlock(Json):
 
 
 ContentBlock = Annotated[
-    TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock | ToolChangeBlock,
+    TextBlock | ImageBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock | ToolChangeBlock,
     Field(discriminator="type"),
     typed_as(
-        ("text", "thinking", "redacted_thinking", "tool_use", "tool_result", "tool_addition", "tool_removal"),
+        (
+            *("text", "image", "thinking", "redacted_thinking"),
+            *("tool_use", "tool_result", "tool_addition", "tool_removal"),
+        ),
         _MEDIA,
     ),
 ]

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
 from typing import TYPE_CHECKING
@@ -12,6 +13,7 @@ from twinpool.frontends.anthropic.bodies import (
     ContentBlock,
     CountTokensBody,
     CustomTool,
+    ImageBlock,
     MessagesBody,
     TextBlock,
     ThinkingBlock,
@@ -23,6 +25,7 @@ from twinpool.frontends.anthropic.bodies import (
 from twinpool.frontends.anthropic.signatures import thought_in
 from twinpool.frontends.as_chat import count_as_chat, other_fields, translate_as_chat
 from twinpool.frontends.openai.replies import ChatReplyOptions, Object
+from twinpool.images import marks
 from twinpool.serving.validation import Translation, Validator
 
 if TYPE_CHECKING:
@@ -164,12 +167,7 @@ def _assistant_message(blocks: list[ContentBlock]) -> Object:
 
 
 def _tool_message(result: ToolResultBlock) -> Object:
-    text = _paragraphs(
-        [
-            block.text if isinstance(block, TextBlock) else f"The tool {block.tool_name} is now available."
-            for block in result.content
-        ]
-    )
+    text = _text_of(result.content)
     content = f"Error: {text}" if result.is_error else text
     return {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
 
@@ -214,8 +212,16 @@ def _function(tool: CustomTool) -> Object:
     return {"type": "function", "function": function}
 
 
-def _text_of(blocks: list[ContentBlock]) -> str:
-    return _paragraphs([block.text for block in blocks if isinstance(block, TextBlock)])
+def _text_of(blocks: Iterable[ContentBlock | ToolReferenceBlock]) -> str:
+    parts = []
+    for block in blocks:
+        if isinstance(block, TextBlock) and block.text:
+            parts.append(block.text)
+        elif isinstance(block, ImageBlock):
+            parts.append(marks.mark(block.source.url))
+        elif isinstance(block, ToolReferenceBlock):
+            parts.append(f"The tool {block.tool_name} is now available.")
+    return marks.join_parts(parts, "\n\n")
 
 
 def _paragraphs(texts: list[str]) -> str:

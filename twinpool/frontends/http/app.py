@@ -168,7 +168,8 @@ async def _tgi(service: Service, context: RequestContext, raw: bytes, stream: bo
 
 
 async def _direct(reply: _Direct, service: Service, context: RequestContext, raw: bytes) -> bytes:
-    return await service.read(context, partial(_reply_as_json, reply, service.validator), raw)
+    answer, _ = await service.read(context, partial(_reply_as_json, reply), raw)
+    return answer
 
 
 def _reply_as_json(reply: _Direct, validator: Validator, model: "Model", raw: bytes) -> bytes:

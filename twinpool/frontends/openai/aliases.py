@@ -6,6 +6,7 @@ The functions take unchecked JSON. What they do not recognise is left for valida
 from typing import Any
 
 from twinpool.errors import RequestError
+from twinpool.images import marks
 
 Object = dict[str, Any]
 
@@ -47,7 +48,11 @@ _ALIASES = {
     "json_schema": "guided_json",
     "regex": "guided_regex",
 }
-_MEDIA_PARTS = ("image_url", "image", "input_image", "input_audio", "video_url", "file", "input_file")
+_IMAGE_PARTS = ("image_url", "input_image", "image")
+_MEDIA_PARTS = (
+    *("input_audio", "audio_url", "audio", "video_url", "input_video", "video"),
+    *("file", "input_file", "image_embeds", *_IMAGE_PARTS),
+)
 _THOUGHT_PARTS = ("thinking", "reasoning")
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # By type.
 
@@ -100,21 +105,35 @@ def normalize_message(message: Object) -> Object:
     return message
 
 
-def text_of(content: Any) -> str:
-    """Joins a message's content parts. Raises `ValueError` unless all are text."""
+def text_of(content: Any, with_images: bool = False) -> str:
+    """Joins a message's content parts. An image becomes a mark, and other media raise `ValueError`."""
     if content is None or isinstance(content, str):
         return content or ""
     texts = []
     for part in content if isinstance(content, list) else [content]:
+        if with_images and _is_type(part, *_IMAGE_PARTS):
+            texts.append(marks.mark(_image_url(part)))
+            continue
         if _is_type(part, *_MEDIA_PARTS):
-            raise ValueError(f"{part['type']} parts are not supported, only text")
+            raise ValueError(
+                f"{part['type']} parts are not supported, only text{' and images' * with_images}"
+            )
         if _is_type(part, "redacted_thinking"):  # Only the server that wrote it can read it.
             continue
         text = part.get(_TEXT_KEYS[part["type"]]) if _is_type(part, *_TEXT_KEYS) else part
         if not isinstance(text, str):
             raise ValueError('should be text, or a list of parts like {"type": "text", "text": "..."}')
         texts.append(text)
-    return "\n".join(texts)
+    return marks.join_parts(texts, "\n")
+
+
+def _image_url(part: Object) -> str:
+    """Chat nests it in `image_url`, where Responses has it bare. transformers calls it `url` or `image`."""
+    given = part.get("image_url") or part.get("url") or part.get("image")
+    url = given.get("url") if isinstance(given, dict) else given
+    if not (url and isinstance(url, str)):
+        raise ValueError(f'{part["type"]} parts need a URL, as in {{"image_url": {{"url": "data:..."}}}}')
+    return url.strip()
 
 
 def normalize_tool(tool: Object) -> Object:

@@ -16,14 +16,15 @@ _PROMPT = {
     "anyOf": [{"type": "string"}, _IDS, {"type": "array", "items": {"anyOf": [{"type": "string"}, _IDS]}}]
 }
 _PART = {"type": "object", "properties": {"type": {"const": "text"}, "text": {"type": "string"}}}
-_CONTENT = {
-    "anyOf": [
-        {"type": ["string", "null"]},
-        {"type": "array", "items": _PART | {"required": ["type", "text"]}},
-    ]
-}
+_URL = {"type": "object", "properties": {"url": {"type": "string"}}, "required": ["url"]}
+_IMAGE = {"type": "object", "properties": {"type": {"const": "image_url"}, "image_url": _URL}}
+_PARTS = [_PART | {"required": ["type", "text"]}, _IMAGE | {"required": ["type", "image_url"]}]
+_CONTENT = {"anyOf": [{"type": ["string", "null"]}, {"type": "array", "items": {"anyOf": _PARTS}}]}
 
-Text = Annotated[str, BeforeValidator(aliases.text_of), WithJsonSchema(_CONTENT)]  # Or parts of text.
+# Text, or parts that are joined into one, with a mark for each image.
+Text = Annotated[
+    str, BeforeValidator(lambda content: aliases.text_of(content, with_images=True)), WithJsonSchema(_CONTENT)
+]
 
 
 def _normalized_by(normalize: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:

@@ -20,6 +20,7 @@ from twinpool.frontends.openai.bodies import (
 )
 from twinpool.frontends.openai.replies import ChatReplyOptions, CompletionReplyOptions, Echo
 from twinpool.frontends.openai.tool_choice import tool_choice
+from twinpool.images.prompt import PromptImages
 from twinpool.serving.validation import GenerationRequest, Translation, Validator, check_choice_count
 from twinpool.text.chat import Chat, Conversation, ToolChoice
 from twinpool.text.lark import write_grammar
@@ -87,13 +88,15 @@ def translate_chat_body(
     adapter = require_model(model, validator, body.model)
     shape, shape_param = body.shape()
     choice = tool_choice(body)
-    turn = chat.turn(_conversation(body, chat), shape, choice)
+    images = PromptImages(model.images, validator.images)
+    turn = chat.turn(_conversation(body, chat, images), shape, choice)
     logprobs = (body.top_logprobs or 0) if body.logprobs else None
     max_tokens = body.max_completion_tokens or body.max_tokens
     kept = _kept_tokens(validator, body, max_tokens or 1)
     special = bool(body.add_special_tokens)  # The template adds its own.
+    token_ids = _prompt_token_ids(model, validator, images.spell(turn.prompt), "messages", special, kept)
     request = GenerationRequest(
-        prompts=[_prompt_token_ids(model, validator, turn.prompt, "messages", special, kept)],
+        prompts=[token_ids],
         options=body.sampling_options(max_tokens=max_tokens),
         param="messages",
         logprobs=logprobs,
@@ -101,6 +104,7 @@ def translate_chat_body(
         grammar_param=shape_param if shape and not choice.required else "tools",
         output=turn.output,
         adapter=adapter,
+        tiles=images.locate(token_ids),
     )
     if len(turn.output.call_prefill) * (body.n or 1) > _MAX_PARSED_PREFILL_CHARS:
         message = f"The final message's tool calls, times n, are over {_MAX_PARSED_PREFILL_CHARS} characters."
@@ -141,7 +145,7 @@ def tokenize(model: "Model", validator: Validator, given: Given) -> dict[str, An
     require_model(model, validator, body.model)
     if (body.prompt is not None) == bool(body.messages):
         raise RequestError("Give either prompt or messages.", "prompt")
-    text = model.chat.prompt(_conversation(body, model.chat)).text if body.prompt is None else body.prompt
+    text = _chat_text(model, validator, body) if body.prompt is None else body.prompt
     special = not body.messages if body.add_special_tokens is None else body.add_special_tokens
     _check_characters(model, validator, text, "messages" if body.messages else "prompt")
     # Not `encode`, which refuses: a client may count a text to learn that it is too long.
@@ -160,7 +164,7 @@ def tokenize(model: "Model", validator: Validator, given: Given) -> dict[str, An
 def count_chat_tokens(model: "Model", validator: Validator, body: ChatBody) -> int:
     """The length of the prompt, even if it is somewhat too long to be served."""
     require_model(model, validator, body.model)
-    text = model.chat.prompt(_conversation(body, model.chat)).text
+    text = _chat_text(model, validator, body)
     _check_characters(model, validator, text, "messages")
     return len(model.tokenizer.encode(text, bool(body.add_special_tokens)))
 
@@ -257,7 +261,13 @@ def _echo(model: "Model", prompt: str | list[int], add_special_tokens: bool, wit
     return Echo(tokenizer.spell(prompt), list(accumulate(lengths, initial=0)) if with_offsets else [])
 
 
-def _conversation(body: ChatInput, chat: Chat) -> Conversation:
+def _chat_text(model: "Model", validator: Validator, body: ChatInput) -> str:
+    images = PromptImages(model.images, validator.images)
+    return images.spell(model.chat.prompt(_conversation(body, model.chat, images)).text)
+
+
+def _conversation(body: ChatInput, chat: Chat, images: PromptImages | None = None) -> Conversation:
+    messages = [message.for_template() for message in body.messages]
     offered = () if getattr(body, "tool_choice", None) == "none" else body.tools or ()
     continuing, effort = bool(body.continue_final_message), body.reasoning_effort
     thinking_by_effort = effort != "none" if effort and chat.thinks else None
@@ -265,7 +275,7 @@ def _conversation(body: ChatInput, chat: Chat) -> Conversation:
     is_switched_by_variable = "enable_thinking" in variables  # The template's own switch wins.
     enable_thinking = thinking_by_effort if body.enable_thinking is None else body.enable_thinking
     return Conversation(
-        messages=[message.for_template() for message in body.messages],
+        messages=images.number(messages) if images else messages,
         tools=[tool.model_dump(exclude_none=True) for tool in offered],
         variables=variables,
         add_generation_prompt=not continuing

@@ -1,0 +1,1 @@
+"""Takes a request's images from their URLs to the tiles that a worker encodes."""
