@@ -73,8 +73,8 @@ class TestTheApis:
         assert server.metrics()[TILES] == 7
 
     def test_messages_responses_and_tokenize_read_an_image_as_chat_does(self, server):
-        image, limits = picture(10), {"temperature": 0, "ignore_eos": True}
-        reply = chat(server, [message("Look", image)])
+        image, limits = picture(10), {"temperature": 0, "structured_outputs": {"regex": "[a-z]{4}"}}
+        reply = chat(server, [message("Look", image)], ignore_eos=False, **limits)
         text, tokens = reply["choices"][0]["message"]["content"], reply["usage"]["prompt_tokens"]
         source = {
             "type": "base64",

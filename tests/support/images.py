@@ -122,7 +122,8 @@ class VisionOracle:
         """Of a chat completion that has token ids and logprobs."""
         (choice,) = reply["choices"]
         logprobs = [each["logprob"] for each in choice["logprobs"]["content"]]
-        prompt = reply.get("prompt_token_ids") or choice["prompt_token_ids"]
+        prompt = self.inputs(messages)["input_ids"][0].tolist()
+        assert reply["usage"]["prompt_tokens"] == len(prompt)
         self.check_greedy(messages, prompt, choice["token_ids"], logprobs, tolerance)
 
 

@@ -8,9 +8,10 @@ import base64
 import math
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import safetensors.torch
@@ -23,6 +24,8 @@ from transformers.masking_utils import sdpa_mask
 
 from engine.errors import SetupError
 from engine.kernels.interface import Kernels
+from engine.kernels.linear.method import LinearWeight
+from engine.kernels.linear.unquantized import FloatWeight
 from engine.models.checkpoint import Checkpoint
 from engine.models.spec import ModelSpec
 from engine.models.transformers_backend import skeleton
@@ -38,6 +41,8 @@ _ATTENTION = "twinpool_vision"
 # The most work between two chances to stop: some tens of milliseconds on a CPU, and a few on a GPU.
 _CPU_PIECE_FLOPS, _GPU_PIECE_FLOPS = 2.5e9, 5e11
 _FEWEST_PIECE_ROWS = 64
+
+_Linear = Callable[[torch.Tensor], torch.Tensor]
 
 
 class _Pass(greenlet):
@@ -131,23 +136,40 @@ class VisionEncoder:
 
     def _place(self, tower: nn.Module) -> None:
         skeleton.set_attention(tower, _ATTENTION)
-        for module in tower.modules():
+        modules: list[Any] = list(tower.modules())
+        for module in modules:
             if type(module) is nn.Linear:
-                self._replace_linear(module)
+                module.forward = self._in_pieces(take_linear(module), module.bias)
+                drop_weight(module)
+            elif type(module) in (nn.Conv2d, nn.Conv3d) and _cuts_patches(module):
+                project = self._in_pieces(FloatWeight(module.weight.detach().flatten(1)), module.bias)
+                module.forward = partial(_embed_patches, project, module.kernel_size)
+                drop_weight(module)
             widen_the_rest(module)
             module._apply(lambda tensor: tensor.to(self._kernels.device, copy=True), recurse=False)
 
-    def _replace_linear(self, module: Any) -> None:
-        weight, dtype = take_linear(module), self._kernels.activation_dtype
-        project, row_flops = self._kernels.projection(weight, module.bias), 2 * math.prod(weight.shape)
+    def _in_pieces(self, weight: LinearWeight, bias: torch.Tensor | None) -> _Linear:
+        project, row_flops = self._kernels.projection(weight, bias), 2 * math.prod(weight.shape)
 
         def forward(x: torch.Tensor) -> torch.Tensor:
-            flat = x.reshape(-1, x.shape[-1]).to(dtype).contiguous()
+            flat = x.reshape(-1, x.shape[-1]).to(self._kernels.activation_dtype).contiguous()
             outs = [project(flat[rows]) for rows in _pieces(len(flat), row_flops, x.device)]
             return _joined(outs, dim=0).view(*x.shape[:-1], -1)
 
-        module.forward = forward
-        drop_weight(module)
+        return forward
+
+
+def _cuts_patches(convolution: Any) -> bool:
+    """Such a convolution is a product over each patch, and as one it needs no cuDNN."""
+    is_unpadded = convolution.padding == "valid" or not any(convolution.padding)
+    return bool(is_unpadded and convolution.kernel_size == convolution.stride and convolution.groups == 1)
+
+
+def _embed_patches(project: _Linear, patch: tuple[int, ...], pixels: torch.Tensor) -> torch.Tensor:
+    """[batch, colours, *sides] -> [batch, hidden, *patches along each side]"""
+    for dim, size in enumerate(patch, 2):
+        pixels = pixels.unfold(dim, size, size)
+    return project(pixels.movedim(1, 1 + len(patch)).flatten(1 + len(patch))).movedim(-1, 1)
 
 
 def _attend(

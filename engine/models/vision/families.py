@@ -26,6 +26,9 @@ class Family(ABC):
     def __init__(self, config: Any) -> None:
         self.config, self._tower = config, config.vision_config
         self.layers: int = getattr(self._tower, "depth", None) or self._tower.num_hidden_layers
+        self._patch_values: int = (
+            3 * self._tower.patch_size**2 * getattr(self._tower, "temporal_patch_size", 1)
+        )
 
     @property
     def reading_layers(self) -> int:
@@ -53,14 +56,14 @@ class Family(ABC):
         """Of the tower's products. An error only makes a tile's last slice longer or shorter."""
         hidden, patches = self._tower.hidden_size, self.patches(tile.tokens, tile.arrays)
         weights = hidden * (4 * hidden + self.mlp_matrices * self._tower.intermediate_size)
-        return float(self.layers * patches * (2 * weights + 4 * patches * hidden))
+        layers = self.layers * (2 * weights + 4 * patches * hidden)
+        return float(patches * (2 * self._patch_values * hidden + layers))
 
     def activation_values(self, tokens: int) -> int:
         """An upper bound on what the tower holds at once: pixels, a layer's input and its widest parts."""
         tower = self._tower
-        pixels = 3 * tower.patch_size**2 * getattr(tower, "temporal_patch_size", 1)
         mlp = (1 + self.mlp_matrices) * tower.intermediate_size
-        return int(self.patches(tokens) * (3 * pixels + 12 * tower.hidden_size + mlp))
+        return int(self.patches(tokens) * (4 * self._patch_values + 12 * tower.hidden_size + mlp))
 
 
 class _SquareTiles(Family):
