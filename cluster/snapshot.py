@@ -25,6 +25,7 @@ class Totals:
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
     encoded_tiles: int = 0
+    hit_tokens: Counter[str] = field(default_factory=Counter)  # Not computed, by the tier of their KV.
     routes: Counter[str] = field(default_factory=Counter)  # Placements, by `Route`.
     resumes: Counter[str] = field(default_factory=Counter)  # By `ResumeCause`.
     preemptions: Counter[str] = field(default_factory=Counter)  # By role.

@@ -5,6 +5,7 @@ from typing import Literal
 
 # "local" prefills on the worker that decodes. "handoff" prefills elsewhere and transfers the KV.
 Route = Literal["local", "handoff"]
+KVSource = Literal["none", "pool", "host", "disk", "peer"]
 
 
 @dataclass(slots=True)
@@ -18,6 +19,8 @@ class RoutePrediction:
     ttft_s: float
     itl_s: float
     cached_tokens: int
+    kv_source: KVSource = "none"  # The slowest place that any of those come from.
+    kv_reason: str = ""
 
 
 @dataclass(slots=True)

@@ -64,7 +64,7 @@ class DecodeRole:
         for sequence in self.running:  # Preemption shortens the list from its end.
             length = sequence.computed_tokens + 1
             # It is being recomputed, or the running step samples its last token.
-            if length < len(sequence.tokens) or length >= sequence.final_length:
+            if length < len(sequence.tokens) or length >= sequence.final_length or sequence.loads:
                 continue
             # A pipeline's first stage cannot be given a token that its last stage has yet to sample.
             if stages > 1 and (length > len(sequence.tokens) or streams >= streams_per_step):
@@ -106,7 +106,7 @@ class DecodeRole:
     def _make_room(self, stream: Sequence, preempt_prompt: PreemptPrompt) -> bool:
         """Preempts until the stream's decode is planned. False if it must wait, or was itself preempted."""
         while stream.admitted:
-            if self._scheduler.num_releasing:  # Blocks are about to be freed, so nothing more is preempted.
+            if self._scheduler.will_free_blocks:  # So nothing more is preempted.
                 self._deferred.add(stream.id)
                 return False
             self._preempt_lowest_priority(preempt_prompt)

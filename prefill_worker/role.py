@@ -3,7 +3,7 @@
 Short and long prompts wait in two queues. The short queue is served first and the long queue gets what is
 left, except that the long one goes first after `MAX_PASSES` steps in which later prompts passed it. If the
 next prompt of the queue that goes first does not fit in the pool, nothing is admitted past it, so free blocks
-gather until it does.
+gather until it does. A prompt whose KV is being loaded from host memory lets others pass meanwhile.
 """
 
 from collections.abc import Callable
@@ -34,7 +34,11 @@ class _Queue:
 
     width: int  # How many of its prompts split its part of a step.
     waiting: WaitingQueue = field(default_factory=WaitingQueue)
+    loading: list[Sequence] = field(default_factory=list)  # Admitted, and to have no chunk until loaded.
     running: list[Sequence] = field(default_factory=list)
+
+    def remove_admitted(self, sequence: Sequence) -> None:
+        (self.loading if sequence in self.loading else self.running).remove(sequence)
 
 
 class PrefillRole:
@@ -54,6 +58,10 @@ class PrefillRole:
     @property
     def running(self) -> list[Sequence]:
         return self._short.running + self._long.running
+
+    @property
+    def admitted(self) -> list[Sequence]:
+        return self.running + self._short.loading + self._long.loading
 
     @property
     def is_idle(self) -> bool:
@@ -80,13 +88,13 @@ class PrefillRole:
         self.holds.cancel(request_id)
         queue = self._queue_of.pop(request_id, None)
         if queue and not queue.waiting.remove(request_id):
-            sequence = next(each for each in queue.running if each.id == request_id)
-            queue.running.remove(sequence)
+            sequence = next(each for each in self.admitted if each.id == request_id)
+            queue.remove_admitted(sequence)
             self._scheduler.release(sequence)
 
     def preempt_running(self, below: PriorityKey | None) -> bool:
         """Requeues the running prompt of lowest priority, if it is of lower priority than `below`."""
-        victim = max(self.running, key=attrgetter("priority_key"), default=None)
+        victim = max(self.admitted, key=attrgetter("priority_key"), default=None)
         if victim is None or (below and victim.priority_key <= below):
             return False
         self.restart(victim)
@@ -103,7 +111,7 @@ class PrefillRole:
 
     def restart(self, sequence: Sequence) -> None:
         """Frees a running prompt's blocks, and queues it again."""
-        self._queue_of[sequence.id].running.remove(sequence)
+        self._queue_of[sequence.id].remove_admitted(sequence)
         self._scheduler.release(sequence)
         # As a new sequence, since a transfer may still pin the old one.
         self.submit(Sequence(sequence.request, sequence.will_hand_off))
@@ -171,28 +179,35 @@ class PrefillRole:
     def _admit(self, queue: _Queue, alone: bool) -> Sequence | None:
         """Admits the queue's next prompt. It is `alone` if no other prompt splits the budget with it."""
         scheduler = self._scheduler
-        sequence = self._head(queue) if self._admitting else None
-        if not sequence:
-            return None
-        start = scheduler.kv.cached_tokens(sequence)
-        uncached = len(sequence.tokens) - start
-        fitting = scheduler.budget.fit(start, uncached)
-        if not fitting:
-            return None
-        tiles = sequence.request.tiles
-        waits_for_encoder = tiles and tiles[-1].end > start and scheduler.budget.limits.chunking
+        if loaded := next((each for each in queue.loading if not each.loads), None):
+            if not self._may_begin(loaded, loaded.computed_tokens, alone):
+                return None
+            queue.loading.remove(loaded)
+            queue.running.append(loaded)
+            return loaded
+        while self._admitting and (sequence := self._head(queue)):
+            if not self._may_begin(sequence, scheduler.kv.cached_tokens(sequence), alone):
+                return None
+            while not scheduler.admit(sequence, headroom_seqs=scheduler.budget.streams):
+                if self.admitted or not self.holds.break_deadlock():
+                    self._admitting = False
+                    return None
+            queue.waiting.remove(sequence.id)
+            (queue.loading if sequence.loads else queue.running).append(sequence)
+            if not sequence.loads:
+                return sequence
+        return None
+
+    def _may_begin(self, sequence: Sequence, start: int, alone: bool) -> bool:
+        """Whether the step has room for a chunk of it, and it would be no partial prefill too many."""
+        budget, uncached, tiles = self._scheduler.budget, len(sequence.tokens) - start, sequence.request.tiles
+        if not (fitting := budget.fit(start, uncached)):
+            return False
+        waits_for_encoder = tiles and tiles[-1].end > start and budget.limits.chunking
         runs_whole = alone and fitting == uncached and not waits_for_encoder
         # Even with chunking off, a prompt is split if it could never run whole.
-        must_split = not self.running and uncached > scheduler.budget.prefill_ceiling
-        if not (runs_whole or must_split or self._within_partial_limit(more=1)):
-            return None
-        while not scheduler.admit(sequence, headroom_seqs=scheduler.budget.streams):
-            if self.running or not self.holds.break_deadlock():
-                self._admitting = False
-                return None
-        queue.waiting.remove(sequence.id)
-        queue.running.append(sequence)
-        return sequence
+        must_split = not self.running and uncached > budget.prefill_ceiling
+        return runs_whole or must_split or self._within_partial_limit(more=1)
 
     def _within_partial_limit(self, more: int) -> bool:
         """Whether the partial prefills, and `more` of them, are within `--max-num-partial-prefills`."""
@@ -218,5 +233,9 @@ class PrefillRole:
         return (would_be_held, *sequence.priority_key)
 
     def _best_key(self, queue: _Queue) -> Key:
-        candidates = [*queue.running, queue.waiting.head()]
+        candidates = [
+            *queue.running,
+            *(each for each in queue.loading if not each.loads),
+            queue.waiting.head(),
+        ]
         return min((self._key(sequence) for sequence in candidates if sequence), default=_AFTER_EVERY_KEY)

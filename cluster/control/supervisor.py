@@ -230,7 +230,8 @@ class Supervisor:
             if slot_state.state == "starting" and slot_state.stalled_s > self._stall_limit_s(slot_state):
                 self.lost([worker_id], _why_it_hung(slot_state), now_s)
             if slot_state.state == "draining":
-                is_empty = not self._router.workers[worker_id].load_tokens
+                worker = self._router.workers[worker_id]
+                is_empty = not (worker.load_tokens or worker.borrowers)
                 if is_empty or now_s >= slot_state.due_s:
                     self.lost([worker_id], f"{worker_id} has left", now_s)
 

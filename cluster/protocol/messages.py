@@ -1,15 +1,18 @@
 """Everything that passes between the router and a worker. `cluster.protocol.wire` derives the protobuf."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby, repeat
 from typing import Literal
 
 from decode_worker.reservations import ReservationPreempted
 from engine.distributed.parallel import WHOLE, Parallel
 from engine.models.adapters.weights import InstallAdapterLayer
+from engine.scheduling.blocks import BLOCK_SIZE
 from engine.scheduling.cost import CostModel, Shape
+from engine.scheduling.kv.holdings import Held
 from engine.scheduling.request import PromptScores, Request, Tile, Token, plain_sample
+from engine.scheduling.tiers.copies import CopySpeeds, Peer
 from kvtransfer.protocol import (
     Connect,
     Disconnect,
@@ -22,6 +25,7 @@ from kvtransfer.protocol import (
 )
 
 Role = Literal["prefill", "decode", "colocated"]
+TIERS = ("pool", "host", "disk", "peer")
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +34,7 @@ class Submit:
 
     request: Request
     link_id: int | None = None
+    lender: Peer | None = None  # It has more of the prompt's KV, which is to be pulled first.
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,6 +138,12 @@ class WorkerCapacity:
     state_tokens: int  # A sequence's state takes as many blocks as this many tokens do in one group.
     stages: int  # Pipeline stages.
     encoder_flop_s: float = 0.0
+    copy_speeds: CopySpeeds = field(default_factory=CopySpeeds)
+    block_size: int = BLOCK_SIZE
+
+    def blocks_of(self, tokens: int) -> float:
+        """That a prefix hit of so many tokens needs."""
+        return self.kv_fraction(1, tokens) * self.kv_tokens * (len(self.kv_windows) or 1) / self.block_size
 
     def prefill_s(self, position: int, length: int, tiles: tuple[Tile, ...]) -> float:
         """For the rest of a prompt on an idle worker, with its images."""
@@ -163,6 +174,9 @@ class Ready:
     itl_slo_ms: float = 0.0
     machine: Machine | None = None
     parallel: Parallel = WHOLE
+    peer: Peer | None = None  # None unless it has tiers.
+    host_blocks_total: int = 0
+    disk_blocks_total: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -193,6 +207,7 @@ class SpeedReport:
     chunk_drift: float = 1.0
     decode_drift: float = 1.0
     max_num_seqs: int | None = None  # Set while slow steps or lack of memory have lowered it.
+    copies: CopySpeeds | None = None  # Once they differ from those of its capacity.
 
 
 @dataclass(frozen=True, slots=True)
@@ -207,6 +222,16 @@ class Status:
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
     encoded_tiles: int = 0
+    host_blocks_in_use: int = 0
+    disk_blocks_in_use: int = 0
+    pool_hit_tokens: int = 0  # Prompt tokens that were not computed, by where their KV came from.
+    host_hit_tokens: int = 0
+    disk_hit_tokens: int = 0
+    peer_hit_tokens: int = 0
+
+    @property
+    def hit_tokens(self) -> dict[str, int]:
+        return {tier: getattr(self, f"{tier}_hit_tokens") for tier in TIERS}
 
 
 @dataclass(frozen=True, slots=True)
@@ -244,7 +269,7 @@ Event = (
     Hello | LeaderAddress | Heartbeat | Leaving | Ready | StartFailed | Status | Notice | PrefillStarted
     | PromptScores | Token | PrefillProgress | SpeedReport | StepTimed | ConfirmIdle
     | Grant | FirstToken | Received
-    | HandoffFailed | ReservationPreempted | LinkUp | LinkDown | Starting
+    | HandoffFailed | ReservationPreempted | LinkUp | LinkDown | Starting | Held
 )  # fmt: skip
 
 

@@ -13,6 +13,7 @@ from engine.scheduling.kv.manager import Admission
 # The "cuda" entries serve every accelerator.
 DEFAULT_TTFT_SLO_MS = {"cuda": 2000.0, "cpu": 10_000.0}
 DEFAULT_ITL_SLO_MS = {"cuda": 50, "cpu": 250}
+DEFAULT_DISK_GIB = 64
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,13 @@ class EngineConfig:
     enable_prefix_caching: bool | None = None
     handoff_timeout_s: float | None = None
     speculative_tokens: int | None = None
+    kv_offload_gib: float | None = None
+    kv_disk_path: str | None = None
+    kv_disk_gib: float | None = None
+
+    @property
+    def disk_gib(self) -> float:
+        return (self.kv_disk_gib or DEFAULT_DISK_GIB) if self.kv_disk_path else 0
 
 
 @dataclass(frozen=True)

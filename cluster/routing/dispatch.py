@@ -11,7 +11,7 @@ from typing import Literal
 
 from cluster.protocol.messages import Cancel, Command, Notice, Reserve, Submit
 from cluster.routing.links import Link, Links
-from cluster.routing.load import Placement
+from cluster.routing.load import Placement, RequestLoad
 from cluster.routing.placement import Placer
 from cluster.routing.requests import Parked, Placed, RequestTable, TrackedRequest
 from cluster.routing.workers import WorkerState
@@ -70,8 +70,9 @@ class Dispatcher:
             return
         estimate, timeline = placement.estimate, tracked.timeline
         link = self.links.get(estimate.link_id) if estimate.link_id else None
-        tracked.request = request
-        self.requests.move(tracked, Placed(self.placer.add_load(placement), link))
+        tracked.request = request = replace(request, marks=placement.marks)
+        lender = estimate.reuse.lender.ready.peer if estimate.reuse.lender else None
+        self.requests.move(tracked, Placed(RequestLoad(placement), link))
         timeline.workers = tracked.worker_ids
         if not timeline.placement:
             timeline.placement = placement.report()
@@ -81,9 +82,9 @@ class Dispatcher:
         if link:
             link.handoffs += 1
             self.send(link.receiver, Reserve(request.without_pixels(), link.id))
-            self.send(link.sender, Submit(request, link.id))
+            self.send(link.sender, Submit(request, link.id, lender))
         else:
-            self.send(estimate.decode_worker.id, Submit(request))
+            self.send(estimate.decode_worker.id, Submit(request, None, lender))
 
     def place_parked(self) -> None:
         """Places the parked requests, in their order of arrival."""
@@ -111,16 +112,16 @@ class Dispatcher:
         for tracked in self.requests.on_workers(worker_ids):
             self.interrupt(tracked, cause)
 
-    def recompute(self, tracked: TrackedRequest, link: Link) -> None:
+    def recompute(self, tracked: TrackedRequest) -> None:
         """After a failed hand-off, places the request on one worker that does both phases."""
         self.interrupt(tracked, "handoff")
-        if placement := self.placer.after_failed_handoff(tracked.resumed, link):
+        if placement := self.placer.after_failed_handoff(tracked.resumed):
             self.place(tracked, placement)
 
     def recompute_all_on(self, closed_links: list[Link]) -> None:
         for link in closed_links:
             for tracked in self.requests.on_link(link):
-                self.recompute(tracked, link)
+                self.recompute(tracked)
 
     def leave_link(self, placed: Placed) -> None:
         if placed.link:

@@ -8,11 +8,14 @@ import math
 
 from cluster.routing.links import Link
 from cluster.routing.load import LatencyEstimate
+from cluster.routing.reuse import Reuse
 from cluster.routing.workers import WorkerState
 from engine.scheduling.batch_cap import MIN_SEQS
 from engine.scheduling.budget import MIN_CHUNK_TOKENS
 from engine.scheduling.request import Tile
 from prefill_worker.role import MAX_PASSES
+
+_SLOWED_BY_CHUNKS = 1.5
 
 
 def estimate_latency(
@@ -20,13 +23,13 @@ def estimate_latency(
     decode: WorkerState,
     link: Link | None,
     length: int,
-    cached: int,
+    reuse: Reuse,
     sent: int,
     output_tokens: float,
     tiles: tuple[Tile, ...] = (),
 ) -> LatencyEstimate:
-    """Of a prompt's `length` tokens, `cached` need no prefill, and the KV of `sent` crosses the link."""
-    capacity = prefill.ready.capacity
+    """Of a prompt's `length` tokens, `reuse` spares the prefill of some, and `sent` cross the link."""
+    capacity, cached = prefill.ready.capacity, reuse.tokens
     prefill_s = capacity.prefill_s(cached, length, tiles)
     is_long = length - cached > capacity.long_prompt_tokens
     ahead_s = _work_ahead_s(prefill, prefill_s, is_long)
@@ -38,12 +41,16 @@ def estimate_latency(
         half_way = streams_on(prefill, lifetimes / 2, 0.5)
         ttft_s = chunked_prefill_s(prefill, ahead_s + prefill_s, position, *half_way)
     queue_s = ttft_s * ahead_s / (ahead_s + prefill_s)
+    ttft_s += reuse.load_s
+    if reuse.fetch_s:
+        ttft_s += max(0.0, prefill.queued_fetch_us / 1e6 + reuse.fetch_s - queue_s)
 
     lifetime_s = output_tokens * decode.ready.capacity.step_budget_s
     streams, context = streams_on(decode, ttft_s / lifetime_s, 1.0)
     itl_s, fullness = decode_step(decode, streams + 1, context + length)
     if fullness > 1 and streams >= 1:
-        until_room_s = lifetime_s * math.log(fullness)
+        # A pool that is full of long contexts has steps far under the budget, so its streams end sooner.
+        until_room_s = min(lifetime_s, _SLOWED_BY_CHUNKS * itl_s * output_tokens) * math.log(fullness)
         ttft_s += until_room_s
         queue_s += until_room_s
     if decode.reserved:
@@ -54,7 +61,7 @@ def estimate_latency(
     second_token_s = link.lag_s_per_token * sent + 2 * itl_s if link else 0.0
     link_id = link.id if link else None
     return LatencyEstimate(
-        prefill, decode, link_id, length, cached, prefill_s, is_long, queue_s, ttft_s, itl_s, fullness,
+        prefill, decode, link_id, length, reuse, prefill_s, is_long, queue_s, ttft_s, itl_s, fullness,
         second_token_s, tiles,
     )  # fmt: skip
 

@@ -13,15 +13,18 @@ from operator import attrgetter
 from cluster.routing.latency import estimate_latency, fullness_of
 from cluster.routing.links import Link, Links
 from cluster.routing.load import LatencyEstimate, Placement, RequestLoad
-from cluster.routing.prefix_index import Keys, PrefixIndex, keys_of
+from cluster.routing.reuse import Lookup
 from cluster.routing.workers import WorkerState
 from engine.scheduling.cost import Drift
+from engine.scheduling.kv.holdings import IN_POOL
+from engine.scheduling.kv.keys import marks_of, marks_up_to
 from engine.scheduling.request import Request
 
-_SHORTLIST = 3  # Workers that are looked at for each merit: queue, load and cached prefix.
+_SHORTLIST = 3  # Workers that are looked at for each merit: queue and load.
 _WORK_WEIGHT = 4  # Prefill delays whoever comes next, so a second of it counts as this many of waiting.
 # A fraction of the TTFT SLO. With a shorter queue there is no overload, and nothing is refused.
 _NEGLIGIBLE_WAIT = 0.1
+_COPY_WEIGHT = 2  # A copy takes a disk or a port from others, and pushes their KV out.
 _MAX_MARGIN = 2.0  # The most by which an estimate is scaled up for having been too low of late.
 _NEARLY_FULL = 0.8
 _FIRST_OUTPUT_TOKENS = 128.0  # Assumed until a request has finished.
@@ -42,7 +45,6 @@ class Placer:
     def __init__(self, workers: dict[str, WorkerState], links: Links) -> None:
         self.config = PlacementConfig()
         self._workers, self._links = workers, links
-        self._prefixes = PrefixIndex()
         # Requests that were placed or refused. The role balancer takes them.
         self.arrivals: deque[Placement] = deque(maxlen=100_000)
         self.output_tokens = _FIRST_OUTPUT_TOKENS  # The mean of recent requests.
@@ -51,14 +53,8 @@ class Placer:
 
     @property
     def caches_prefixes(self) -> bool:
-        return bool(self._prefixes)
-
-    def add_worker(self, worker: WorkerState) -> None:
-        if worker.ready.capacity.prefix_caching and self.config.prefix_aware:
-            self._prefixes.add_worker(worker.id, worker.ready.capacity.kv_tokens)
-
-    def remove_worker(self, worker_id: str) -> None:
-        self._prefixes.remove_worker(worker_id)
+        workers = self._workers.values()
+        return self.config.prefix_aware and any(each.ready.capacity.prefix_caching for each in workers)
 
     def choose(self, request: Request) -> Placement | None:
         """The best placement, or None if no worker is open. While a pool is empty, the other does both."""
@@ -66,19 +62,19 @@ class Placer:
         if not (decode_pool or prefill_pool):
             return None
         adaptive = self.config.adaptive
-        keys = self._keys(request)
-        holders = [self._workers[each] for each in self._prefixes.best_holders(keys, _SHORTLIST)]
+        lookup = self._look_up(request)
+        holders = lookup.holders
         prefill_pool, decode_pool = _shortlist(prefill_pool, holders), _shortlist(decode_pool, holders)
 
         def best_local(workers: list[WorkerState]) -> LatencyEstimate:
-            return min((self._estimate(each, each, None, keys, request) for each in workers), key=self._cost)
+            return min((self._estimate(each, each, None, lookup) for each in workers), key=self._cost)
 
         if request.max_tokens - len(request.output) == 1:
             only = best_local(prefill_pool + decode_pool if adaptive else prefill_pool or decode_pool)
-            return self._placement(only, None, keys, "one token needs no hand-off")
-        handoff = min(self._handoffs(prefill_pool, decode_pool, keys, request), key=self._cost, default=None)
+            return self._placement(only, None, lookup, "one token needs no hand-off")
+        handoff = min(self._handoffs(prefill_pool, decode_pool, lookup), key=self._cost, default=None)
         if handoff and not adaptive:
-            return self._placement(handoff, None, keys, "the pools are fixed")
+            return self._placement(handoff, None, lookup, "the pools are fixed")
         local = best_local(decode_pool or prefill_pool)
         if (
             adaptive
@@ -89,23 +85,19 @@ class Placer:
         if not handoff:
             lacks_link = bool(prefill_pool and decode_pool)
             reason = "no link is up" if lacks_link else _best_of_pool(local)
-            placement = self._placement(local, None, keys, reason)
+            placement = self._placement(local, None, lookup, reason)
             placement.lacks_link = lacks_link and not adaptive
             return placement
         chosen, alternative = sorted((handoff, local), key=self._cost)
-        return self._placement(chosen, alternative, keys, self._reason(chosen, alternative))
+        return self._placement(chosen, alternative, lookup, self._reason(chosen, alternative))
 
-    def after_failed_handoff(self, request: Request, link: Link) -> Placement | None:
+    def after_failed_handoff(self, request: Request) -> Placement | None:
         """The best worker to do both phases, since a second hand-off could fail as the first did."""
         decode_pool, prefill_pool = self._open_pools()
-        keys = self._keys(request)
-        # The prefix index counts the prompt as cached on the receiver, where it never arrived.
-        estimates = (
-            self._estimate(each, each, None, [] if each.id == link.receiver else keys, request)
-            for each in decode_pool or prefill_pool
-        )
+        lookup = self._look_up(request)
+        estimates = (self._estimate(each, each, None, lookup) for each in decode_pool or prefill_pool)
         best = min(estimates, key=self._cost, default=None)
-        return Placement(best, "its hand-off failed", keys=keys) if best else None
+        return Placement(best, "its hand-off failed", marks=lookup.marks) if best else None
 
     def beside_first_choice(self, request: Request, worker_id: str) -> Placement | None:
         """Places a further choice where the first has the prompt's KV, if that worker has room for it."""
@@ -119,15 +111,8 @@ class Placer:
         return self.on(worker, request, "it shares the prompt's KV with the first choice")
 
     def on(self, worker: WorkerState, request: Request, reason: str) -> Placement:
-        keys = self._keys(request)
-        return Placement(self._estimate(worker, worker, None, keys, request), reason, keys=keys)
-
-    def add_load(self, placement: Placement) -> RequestLoad:
-        """Counts a request on its workers, and its prompt as cached there."""
-        load = RequestLoad(placement)
-        for worker in load.tokens_on:
-            self._prefixes.add(worker.id, placement.keys, placement.estimate.length)
-        return load
+        lookup = self._look_up(request)
+        return Placement(self._estimate(worker, worker, None, lookup), reason, marks=lookup.marks)
 
     def should_delay_first_token(self, estimate: LatencyEstimate, waited_s: float) -> bool:
         """Whether a hand-off could make the second token late, while the first has time to wait for it."""
@@ -143,14 +128,11 @@ class Placer:
         if estimate.ttft_s > self.config.ttft_slo_s / (2 * _MAX_MARGIN):
             self._ttft_drift[estimate.is_long].observe(estimate.ttft_s + estimate.second_token_s, waited_s)
 
-    def learn_output(self, request: Request, output: list[int], load: RequestLoad) -> None:
-        """Notes a finished output's length, and that it is cached: a conversation's next turn has it."""
+    def learn_output(self, request: Request, load: RequestLoad) -> None:
         self._outputs_seen = min(self._outputs_seen + 1, _OUTPUTS_REMEMBERED)
         decode = load.estimate.decode_worker
         length = load.tokens_on[decode]  # Of the prompt and the output.
         self.output_tokens += (length - len(request.prompt) - self.output_tokens) / self._outputs_seen
-        if self._prefixes:
-            self._prefixes.add(decode.id, keys_of(request, request.prompt + tuple(output), load.keys), length)
 
     def _open_pools(self) -> tuple[list[WorkerState], list[WorkerState]]:
         """The decode or colocated workers, and the prefill workers."""
@@ -164,12 +146,16 @@ class Placer:
                 decode_pool.append(worker)
         return decode_pool, prefill_pool
 
-    def _keys(self, request: Request) -> Keys:
-        cacheable = self._prefixes and request.prompt_logprobs is None
-        return keys_of(request, request.prompt + request.output) if cacheable else []
+    def _look_up(self, request: Request) -> Lookup:
+        marks: tuple[int, ...] = ()
+        length = len(request.prompt) + len(request.output)
+        count = marks_up_to(length - 1)  # The last token is always computed.
+        if count and request.prompt_logprobs is None and self.caches_prefixes:
+            marks = marks_of(request, request.prompt + request.output, count, request.marks)
+        return Lookup.of(request, marks, self._workers.values())
 
     def _handoffs(
-        self, prefill_pool: list[WorkerState], decode_pool: list[WorkerState], keys: Keys, request: Request
+        self, prefill_pool: list[WorkerState], decode_pool: list[WorkerState], lookup: Lookup
     ) -> Iterator[LatencyEstimate]:
         """Pairs each prefill worker, and the first two decode workers, with its least busy peer."""
         workers = self._workers
@@ -183,10 +169,7 @@ class Placer:
                     usable, key=lambda each: (workers[each.sender].queued_prefill_us, each.lag_s_per_token)
                 )
                 links[best] = None
-        return (
-            self._estimate(workers[each.sender], workers[each.receiver], each, keys, request)
-            for each in links
-        )
+        return (self._estimate(workers[each.sender], workers[each.receiver], each, lookup) for each in links)
 
     def _usable_links(self, worker: WorkerState) -> list[Link]:
         workers = self._workers
@@ -197,14 +180,11 @@ class Placer:
         ]
 
     def _estimate(
-        self, prefill: WorkerState, decode: WorkerState, link: Link | None, keys: Keys, request: Request
+        self, prefill: WorkerState, decode: WorkerState, link: Link | None, lookup: Lookup
     ) -> LatencyEstimate:
-        length = len(request.prompt) + len(request.output)
-        cached = self._prefixes.cached_tokens(prefill.id, keys)
-        sent = length - self._prefixes.cached_tokens(decode.id, keys) if link else 0
-        return estimate_latency(
-            prefill, decode, link, length, cached, sent, self.output_tokens, request.tiles
-        )
+        length, reuse, tiles = lookup.length, lookup.best_reuse(prefill), lookup.request.tiles
+        sent = length - decode.prefixes.tokens(lookup.marks, IN_POOL) if link else 0
+        return estimate_latency(prefill, decode, link, length, reuse, sent, self.output_tokens, tiles)
 
     def _meets_slo(self, estimate: LatencyEstimate) -> bool:
         margin = min(max(1.0, self._ttft_drift[estimate.is_long].factor), _MAX_MARGIN)
@@ -217,6 +197,7 @@ class Placer:
         """Whether it misses the SLO, and seconds of waiting with penalties. The lowest is the best."""
         config = self.config
         seconds = estimate.ttft_s + estimate.second_token_s
+        seconds += _COPY_WEIGHT * (estimate.reuse.fetch_s + estimate.reuse.load_s)
         if not self._meets_slo(estimate):
             return True, seconds
         seconds += estimate.prefill_s * (_WORK_WEIGHT - 1)
@@ -240,11 +221,11 @@ class Placer:
         return "the stream begins sooner"
 
     def _placement(
-        self, chosen: LatencyEstimate, alternative: LatencyEstimate | None, keys: Keys, reason: str
+        self, chosen: LatencyEstimate, alternative: LatencyEstimate | None, lookup: Lookup, reason: str
     ) -> Placement:
         is_queued = chosen.queue_s > _NEGLIGIBLE_WAIT * self.config.ttft_slo_s
         too_late = is_queued and not self._meets_slo(chosen)
-        return Placement(chosen, reason, alternative, too_late=too_late, keys=keys)
+        return Placement(chosen, reason, alternative, too_late=too_late, marks=lookup.marks)
 
 
 def _best_of_pool(chosen: LatencyEstimate) -> str:

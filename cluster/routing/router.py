@@ -32,6 +32,7 @@ from cluster.routing.requests import Parked, Paused, Placed, Suspect, TrackedReq
 from cluster.routing.workers import WorkerState
 from cluster.timeline import Timeline
 from decode_worker.reservations import ReservationPreempted
+from engine.scheduling.kv.holdings import Held
 from engine.scheduling.request import PromptScores, Request, Token
 from kvtransfer.protocol import FirstToken, Grant, HandoffFailed, LinkDown, LinkUp, Received
 
@@ -119,7 +120,6 @@ class Router:
     def add_worker(self, worker: WorkerState) -> None:
         self.workers[worker.id] = worker
         self.adapters.send_all(worker.id)
-        self.placer.add_worker(worker)
         self._dispatcher.recompute_all_on(self.links.add_worker(worker.id))
         self._move_requests()
 
@@ -150,7 +150,6 @@ class Router:
         displaced, at_a_death = self._requests.on_workers(set(gone)), set(self._requests.on_workers(died))
         for worker_id in gone:
             del self.workers[worker_id]
-            self.placer.remove_worker(worker_id)
         for tracked in displaced:
             dispatcher.interrupt(tracked, "death" if tracked in at_a_death else "drain")
         dispatcher.recompute_all_on([link for each in gone for link in self.links.remove_worker(each)])
@@ -198,7 +197,7 @@ class Router:
             self.placer.learn_start(estimate, now_s - timeline.arrived_s)
         self._delivery.token(tracked, token, estimate, now_s)
         if token.finish_reason:
-            self.placer.learn_output(tracked.request, tracked.output, load)
+            self.placer.learn_output(tracked.request, load)
             load.leave(worker)  # It has dropped the request already, and needs no `Cancel`.
             self.cancel(tracked.handle)
         elif worker.isolated and self._quarantine.has_cleared(tracked):
@@ -231,9 +230,9 @@ class Router:
             tracked.timeline.resumes += 1
             dispatcher.withdraw(tracked)
             dispatcher.place(tracked)
-        elif link := tracked.link:
+        elif tracked.link:
             dispatcher.outbox.append(Notice(f"recomputing a prompt, because {event.reason}"))
-            dispatcher.recompute(tracked, link)
+            dispatcher.recompute(tracked)
 
     def _on_worker_event(self, worker: WorkerState, event: Event, now_s: float) -> None:
         match event:
@@ -244,6 +243,10 @@ class Router:
                 totals.draft_tokens += event.draft_tokens - previous.draft_tokens
                 totals.accepted_draft_tokens += event.accepted_draft_tokens - previous.accepted_draft_tokens
                 totals.encoded_tiles += event.encoded_tiles - previous.encoded_tiles
+                totals.hit_tokens.update(event.hit_tokens)
+                totals.hit_tokens.subtract(previous.hit_tokens)
+            case Held() if worker.ready.capacity.prefix_caching:
+                worker.prefixes.report(event)
             case SpeedReport():
                 worker.speed = event
             case LinkUp(link_id):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from cluster.protocol.messages import Ready, Role, SpeedReport, Status
+from cluster.routing.prefix_index import PrefixIndex
 
 
 @dataclass(eq=False)
@@ -15,6 +16,7 @@ class WorkerState:
     node: str = ""
     status: Status = field(default_factory=Status)
     speed: SpeedReport = field(default_factory=SpeedReport)
+    prefixes: PrefixIndex = field(default_factory=PrefixIndex)
     step_tokens: int | None = None  # A limit on its steps that have decodes in them.
     role_is_pinned: bool = False  # The operator chose it.
     leaving: bool = False
@@ -30,6 +32,8 @@ class WorkerState:
     outgoing_tokens: int = 0  # Of prompts that it prefills and will hand off.
     queued_prefill_us: int = 0  # By the cost model. An integer, so that it returns to exactly 0.
     queued_long_prefill_us: int = 0  # The long prompts' part of that.
+    queued_fetch_us: int = 0  # Of reading from its disk and pulling from peers.
+    borrowers: int = 0  # Requests on other workers that may yet pull from it.
 
     @property
     def is_open(self) -> bool:

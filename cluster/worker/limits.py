@@ -15,6 +15,7 @@ from engine.scheduling.blocks import BLOCK_SIZE, blocks_for
 from engine.scheduling.budget import EncoderLimits, StepLimits
 from engine.scheduling.cost import CostModel
 from engine.scheduling.kv.manager import Admission, PoolLimits
+from engine.scheduling.tiers.copies import CopySpeeds, TierLimits
 from kvtransfer.protocol import MIN_LAYER_PIECES
 from prefill_worker.role import PrefillLimits
 
@@ -26,6 +27,10 @@ _ENCODER_CACHE_TOKENS = 8192
 _CPU_POOL_FRACTION = 1 / 8  # Of memory, that a CPU's KV pool takes unless it is asked for more.
 # The fraction of memory by which two workers' measurements may differ. A late worker may overdraw by as much.
 _MEASURING_NOISE = 0.02
+# Of a rank's part of the node's memory: what the host tier takes by default on a GPU, and at most.
+_HOST_TIER_FRACTION, _MOST_HOST_FRACTION = 0.5, 0.9
+_HOST_TIER_POOLS = 8  # The default's limit, in sizes of the KV pool.
+_COPY_BYTES = 64 << 20
 
 _Value = TypeVar("_Value")
 
@@ -176,6 +181,39 @@ class Derivation:
             self._shrink_context(BLOCK_SIZE * bisect_right(lengths, blocks, key=request_blocks))
         self._set("max_input_tokens", self.max_model_len - 1, "--max-model-len - 1")
         return WorkerLimits(step, replace(pool, kv_blocks=blocks), self._prefill_limits())
+
+    def tier_limits(
+        self, limits: WorkerLimits, block_bytes: int, ranks: int, host_bytes: float
+    ) -> TierLimits | None:
+        """`block_bytes` are one rank's, and `host_bytes` is that rank's part of its node's memory."""
+        config, pool, worker_block_gib = self._config, limits.pool, ranks * block_bytes / _GIB
+        if not pool.prefix_caching:
+            return None
+        if self._gpu_bytes:
+            blocks = min(_HOST_TIER_FRACTION * host_bytes / block_bytes, _HOST_TIER_POOLS * pool.kv_blocks)
+            why = "half of the host's memory, up to eight KV pools"
+        else:
+            longest = pool.request_blocks(self.max_model_len, limits.step.longest_chunk)
+            blocks = (
+                min(2 * longest, _CPU_POOL_FRACTION * host_bytes / block_bytes) if config.kv_disk_path else 0
+            )
+            why = "on a CPU, only room for what is read from disk"
+        self._set("kv_offload_gib", round(blocks * worker_block_gib, 2), why)
+        gib = blocks * worker_block_gib if config.kv_offload_gib is None else config.kv_offload_gib
+        if gib * _GIB > _MOST_HOST_FRACTION * ranks * host_bytes:
+            most_gib = _MOST_HOST_FRACTION * ranks * host_bytes / _GIB
+            raise SetupError(
+                f"--kv-offload-gib {gib:g} is over this worker's {most_gib:.1f} GiB of the host's memory"
+            )
+        self._set("kv_disk_path", "none")
+        self._set("kv_disk_gib", config.disk_gib)
+        host_blocks, disk_blocks = (int(each / worker_block_gib) for each in (gib, config.disk_gib))
+        at_once = max(1, _COPY_BYTES // block_bytes)
+        return (
+            TierLimits(host_blocks, disk_blocks, at_once, CopySpeeds.assumed(block_bytes))
+            if host_blocks
+            else None
+        )
 
     def lines(self) -> list[str]:
         """For the start-up log: each setting's value, and where it came from."""

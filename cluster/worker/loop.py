@@ -14,9 +14,20 @@ from engine.models.adapters.weights import InstallAdapterLayer
 from engine.platforms.device import LayerProgress
 from engine.scheduling.cost import Shape
 from engine.scheduling.plan import Plan
+from engine.scheduling.tiers.copies import Copy, CopyEnded
 from kvtransfer.channel import LinkSettings
 from kvtransfer.manager import TransferManager
-from kvtransfer.protocol import Connect, Disconnect, LinkDown, LinkReport, LinkUp, Transfer, TransferEnded
+from kvtransfer.protocol import (
+    Connect,
+    Disconnect,
+    LinkDown,
+    LinkReport,
+    LinkUp,
+    RouteReport,
+    Transfer,
+    TransferEnded,
+)
+from kvtransfer.tiers.copier import Copier, WorkerCopies
 
 # A step is overdue after the slack plus this many times its predicted time. Heartbeats then stop.
 _OVERDUE_FACTOR = 20
@@ -42,6 +53,7 @@ class Worker:
         step_slack_s: float = 30.0,
         times_steps: bool = False,
         rank_group: RankGroup | None = None,
+        copier: Copier | None = None,
     ) -> None:
         self._policy = policy
         self._runner = runner
@@ -65,14 +77,24 @@ class Worker:
             runner.model.shard,
             self._rank_group.order,
         )
-        self._rank_group.listen(self.transfers.hear)
+        ranks = runner.model.shard.parallel.ranks
+        self._copies = copier and WorkerCopies(
+            copier, ranks, self._rank_group.order, lambda ended: self.handle([ended])
+        )
+        self._rank_group.listen(self._hear)
+
+    def _hear(self, report: RouteReport | CopyEnded) -> None:
+        if isinstance(report, RouteReport):
+            self.transfers.hear(report)
+        elif self._copies:
+            self._copies.hear(report)
 
     def is_advancing(self) -> bool:
         """Whether to send a heartbeat: not while a step is overdue. A stuck lock stops heartbeats too."""
         with self._changed:
             return time.monotonic() < self._overdue_s
 
-    def handle(self, messages: Iterable[Command | LinkReport]) -> None:
+    def handle(self, messages: Iterable[Command | LinkReport | CopyEnded]) -> None:
         messages = list(messages)
         for message in messages:
             if isinstance(message, Submit | Reserve):
@@ -209,15 +231,17 @@ class Worker:
         return [], None
 
     def _flush(self) -> bool:
-        """Sends the policy's events in one message and starts its transfers. True if a transfer failed."""
+        """Sends the policy's events as one, and starts its transfers and copies. True if one failed."""
         events: list[Event] = []
         failed = False
         while outbox := self._policy.take_outbox():
             for item in outbox:
-                if not isinstance(item, Transfer):
+                if isinstance(item, Copy):
+                    assert self._copies
+                    self._copies.start(item)
+                elif not isinstance(item, Transfer):
                     events.append(item)
-                    continue
-                if not self._start_transfer(item):
+                elif not self._start_transfer(item):
                     self._policy.handle(TransferEnded(item.request_id, None), time.monotonic())
                     failed = True
         if events:

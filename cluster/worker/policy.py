@@ -1,13 +1,14 @@
 """Everything that a worker decides: the prefill and decode roles over one scheduler. Pure.
 
 Messages go in at any time, through `handle`. `plan` starts a step, which `commit` or `out_of_memory` ends,
-and more steps may be planned while it runs. `take_outbox` returns the events to send to the router and the
-transfers to start.
+and more steps may be planned while it runs. `take_outbox` returns the events to send to the router, and the
+transfers and copies to start.
 """
 
 from dataclasses import astuple, dataclass
 
 from cluster.protocol.messages import (
+    TIERS,
     Cancel,
     ConfirmIdle,
     Event,
@@ -28,14 +29,26 @@ from engine.scheduling.budget import MIN_CHUNK_TOKENS, Budget, StepCost, StepLim
 from engine.scheduling.cost import CostModel
 from engine.scheduling.kv.manager import PoolLimits
 from engine.scheduling.plan import Plan
-from engine.scheduling.request import Request, Sample
+from engine.scheduling.request import Sample
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Sequence
+from engine.scheduling.tiers.copies import Copy, CopyEnded, CopySpeeds, TierLimits
+from engine.scheduling.tiers.fetches import Fetches
+from engine.scheduling.tiers.store import TierStore
 from kvtransfer.protocol import Announce, FirstToken, Grant, Transfer, TransferEnded
 from prefill_worker.role import PrefillLimits, PrefillRole
 
 Input = (
-    LimitStepTokens | Submit | Reserve | Cancel | ConfirmIdle | Grant | Announce | FirstToken | TransferEnded
+    LimitStepTokens
+    | Submit
+    | Reserve
+    | Cancel
+    | ConfirmIdle
+    | Grant
+    | Announce
+    | FirstToken
+    | TransferEnded
+    | CopyEnded
 )
 
 # A reservation may last this many hand-off timeouts. It waits out the prefill worker's whole queue, while a
@@ -52,6 +65,7 @@ class WorkerLimits:
     step: StepLimits
     pool: PoolLimits
     prefill: PrefillLimits
+    tiers: TierLimits | None = None
 
 
 class WorkerPolicy:
@@ -59,11 +73,18 @@ class WorkerPolicy:
         self, role: Role, limits: WorkerLimits, cost: CostModel, decode_role: type[DecodeRole] = DecodeRole
     ) -> None:
         self.role, self._limits = role, limits
-        self._outbox: list[Event | Transfer] = []
+        self._outbox: list[Event | Transfer | Copy] = []
         self.scheduler = Scheduler(limits.pool, Budget(limits.step, cost))
         self.prefill = PrefillRole(self.scheduler, limits.prefill, self._outbox.append)
         reservation_timeout_s = RESERVATION_TIMEOUTS * limits.prefill.handoff_timeout_s
         self.decode = decode_role(self.scheduler, reservation_timeout_s, self._outbox.append)
+        self.fetches: Fetches | None = None
+        self._early_grants: dict[int, Grant] = {}  # Of prompts whose KV is still being fetched.
+        if limits.tiers:
+            self.scheduler.use_tiers(
+                tiers := TierStore(limits.tiers, self.scheduler.kv.pool, self._disk_failed)
+            )
+            self.fetches = Fetches(tiers, self.scheduler.kv, cost)
         self._speculator: Speculator | None = None
         if limits.step.speculative_tokens and limits.step.stages == 1:
             self._speculator = Speculator(self.scheduler, limits.step.speculative_tokens)
@@ -94,12 +115,14 @@ class WorkerPolicy:
             state_tokens=pool.state_groups * pool.state_blocks * pool.block_size,
             stages=step.stages,
             encoder_flop_s=step.encoder.flop_s if step.encoder else 0.0,
+            copy_speeds=self._limits.tiers.speeds if self._limits.tiers else CopySpeeds(),
+            block_size=pool.block_size,
         )
 
     def handle(self, message: Input, now_s: float) -> None:
         match message:
-            case Submit(request, link_id):
-                self._submit(request, link_id)
+            case Submit():
+                self._submit(message, now_s)
             case Reserve(request, link_id):
                 self.decode.submit(Sequence(request), link_id)
                 self.decode.admit(now_s)  # The grant need not wait for the running step.
@@ -109,6 +132,8 @@ class WorkerPolicy:
                 self.scheduler.budget.tokens_beside_streams = tokens
             case ConfirmIdle():
                 self._idle_confirmation = message
+            case Grant(request_id) if self.fetches and request_id in self.fetches:
+                self._early_grants[request_id] = message
             case Grant():
                 self.prefill.grant(message)
             case Announce():
@@ -118,12 +143,17 @@ class WorkerPolicy:
             case TransferEnded():
                 self.prefill.holds.transfer_ended(message)
                 self.decode.reservations.transfer_ended(message)
+            case CopyEnded() if self.scheduler.tiers:
+                self.scheduler.tiers.copy_ended(message)
+                self._report_speed()
 
     def plan(self, now_s: float) -> Plan:
         """Plans the next step. If it is empty, call again after a message or at `next_deadline_s`."""
         scheduler = self.scheduler
         self.prefill.holds.expire(now_s)
         self.decode.reservations.expire(now_s)
+        if self.fetches:
+            self.fetches.expire(now_s)
         if scheduler.steps_running and not scheduler.can_all_decode(self.decode.running):
             return []  # Preempting frees nothing until the running step has ended.
         if scheduler.awaits_drafts:
@@ -193,23 +223,32 @@ class WorkerPolicy:
 
     @property
     def next_deadline_s(self) -> float | None:
-        deadlines = (self.prefill.holds.next_deadline_s, self.decode.reservations.next_deadline_s)
+        waiting = (self.prefill.holds, self.decode.reservations, self.fetches)
+        deadlines = (each.next_deadline_s for each in waiting if each is not None)
         return min((each for each in deadlines if each is not None), default=None)
 
-    def take_outbox(self) -> list[Event | Transfer]:
+    def take_outbox(self) -> list[Event | Transfer | Copy]:
         scheduler = self.scheduler
         if self._idle_confirmation and not scheduler.steps_running:
             self._outbox.append(self._idle_confirmation)
             self._idle_confirmation = None
+        tiers, hits = scheduler.tiers, scheduler.hit_tokens
+        if tiers:
+            self._outbox += tiers.take_copies()
+        if held := scheduler.kv.pool.holdings.take_report():  # Before the last token that it may belong to.
+            self._outbox.insert(0, held)
         status = (  # The fields of `Status`. A tuple is cheaper to build, and most often nothing has changed.
             scheduler.num_admitted,
-            self.prefill.waiting + len(self.decode.waiting),
+            self.prefill.waiting + len(self.decode.waiting) + len(self.fetches or ()),
             scheduler.kv.pool.in_use,
             self.decode.preemptions,
             self._oom_steps,
             scheduler.draft_tokens,
             scheduler.accepted_draft_tokens,
             scheduler.encoder.encoded_tiles if scheduler.encoder else 0,
+            len(tiers.host.slot_of) if tiers else 0,
+            len(tiers.disk.slot_of) if tiers else 0,
+            *map(hits.__getitem__, TIERS),
         )
         # The status goes first, so that whoever has seen a request end also sees its blocks free.
         taken = [Status(*status), *self._outbox] if status != self._status else self._outbox.copy()
@@ -242,7 +281,7 @@ class WorkerPolicy:
 
     @property
     def _num_running(self) -> int:
-        return len(self.prefill.running) + len(self.decode.running)
+        return len(self.prefill.admitted) + len(self.decode.running)
 
     def _recompute_spoiled(self) -> None:
         for sequence in self.scheduler.take_spoiled():
@@ -251,17 +290,32 @@ class WorkerPolicy:
             else:
                 self.prefill.restart(sequence)
 
-    def _submit(self, request: Request, link_id: int | None) -> None:
-        if not request.output:
-            self._unstarted.add(request.id)
-        if link_id is not None:
-            self.prefill.submit(Sequence(request, will_hand_off=True))
-        elif request.output or self.role == "decode":
-            self.decode.submit(Sequence(request))  # A recompute, as after a preemption.
+    def _submit(self, submit: Submit, now_s: float) -> None:
+        sequence = Sequence(submit.request, will_hand_off=submit.link_id is not None)
+        if not submit.request.output:
+            self._unstarted.add(sequence.id)
+        if self.fetches is None:
+            self._queue(sequence)
         else:
-            self.prefill.submit(Sequence(request))
+            self.fetches.begin(sequence, submit.lender, now_s, lambda: self._queue(sequence))
+
+    def _queue(self, sequence: Sequence) -> None:
+        if not sequence.will_hand_off and (sequence.request.output or self.role == "decode"):
+            self.decode.submit(sequence)  # A recompute, as after a preemption.
+            return
+        self.prefill.submit(sequence)
+        if grant := self._early_grants.pop(sequence.id, None):
+            self.prefill.grant(grant)
+
+    def _disk_failed(self, problem: str) -> None:
+        self._notice_once(
+            "disk", f"--kv-disk-path: {problem}. Prompts are computed instead; this is said once."
+        )
 
     def _drop(self, request_id: int) -> None:
+        if self.fetches:
+            self.fetches.cancel(request_id)
+            self._early_grants.pop(request_id, None)
         self._unstarted.discard(request_id)
         self.prefill.cancel(request_id)
         self.decode.cancel(request_id)
@@ -276,8 +330,10 @@ class WorkerPolicy:
         chunk, decode = budget.chunk_drift.factor, budget.decode_drift.factor
         cap = self.scheduler.batch_cap.lowered_to
         change = abs(chunk / known.chunk_drift - 1) + abs(decode / known.decode_drift - 1)
-        if change > _DRIFT_CHANGE_TO_REPORT or cap != known.max_num_seqs:
-            self._speed = SpeedReport(chunk, decode, cap)
+        tiers = self.scheduler.tiers
+        copies = tiers.speeds if tiers and tiers.speeds is not tiers.limits.speeds else None
+        if change > _DRIFT_CHANGE_TO_REPORT or cap != known.max_num_seqs or copies is not known.copies:
+            self._speed = SpeedReport(chunk, decode, cap, copies)
             self._outbox.append(self._speed)
 
     def _notice_once(self, topic: str, text: str) -> None:

@@ -123,7 +123,7 @@ def run_worker(config: WorkerConfig) -> NoReturn:
     try:
         if not built:
             stream.send([Starting("waiting for its leader rank")])
-            rank.rank_group.follow(rank.runner, rank.links)
+            rank.rank_group.follow(rank.runner, rank.links, rank.copier)
         worker, ready = built
         stream.on_commands = worker.handle
         stream.is_advancing = worker.is_advancing

@@ -32,9 +32,11 @@ from engine.platforms.cpu import gloo_group
 from engine.platforms.device import LayerProgress
 from engine.platforms.registry import platform_of
 from engine.scheduling.plan import Plan
+from engine.scheduling.tiers.copies import Copy, CopyEnded
 from kvtransfer.channel import LinkSettings
 from kvtransfer.groups import listen, open_rendezvous
 from kvtransfer.protocol import Connect, Disconnect, RouteReport, Transfer
+from kvtransfer.tiers.copier import Copier
 from kvtransfer.transport import Transport
 
 # Long enough for a rank that downloads and loads weights. The front end notices one that is stuck.
@@ -43,11 +45,16 @@ _TIMEOUT = timedelta(hours=6)
 
 @dataclass(frozen=True, slots=True)
 class _Order:
-    order: EncodedStep | Connect | Disconnect | Transfer
+    order: EncodedStep | Connect | Disconnect | Transfer | Copy
     running_steps: int  # How many of the steps before this order the leader has yet to commit.
 
 
-_ORDERS, _REPORTS = wire.Codec(_Order), wire.Codec(RouteReport)
+@dataclass(frozen=True, slots=True)
+class _Report:
+    report: RouteReport | CopyEnded
+
+
+_ORDERS, _REPORTS = wire.Codec(_Order), wire.Codec(_Report)
 
 
 class RankGroup:
@@ -57,7 +64,7 @@ class RankGroup:
         self,
         groups: ProcessGroups | None = None,
         connections: list[Connection] | None = None,
-        store: object = None,
+        store: dist.Store | None = None,
     ) -> None:
         self.groups = groups or ProcessGroups()
         self._connections = connections or []
@@ -99,9 +106,16 @@ class RankGroup:
             store = dist.TCPStore(address.host, address.store_port, timeout=_TIMEOUT)
         return cls(_process_groups(shard, store, config.host, device), connections, store)
 
+    def exchange(self, name: str, text: str, shard: Shard) -> list[str]:
+        """Every rank's text, in order of rank. All must call it."""
+        if not self._store:
+            return [text]
+        self._store.set(f"{name}-{shard.rank}", text)
+        return [self._store.get(f"{name}-{rank}").decode() for rank in range(shard.parallel.ranks)]
+
     # On the leader rank
 
-    def order(self, order: EncodedStep | Connect | Disconnect | Transfer) -> None:
+    def order(self, order: EncodedStep | Connect | Disconnect | Transfer | Copy) -> None:
         """Sends an order to every other rank."""
         with self._writing:
             self._write(_ORDERS.encode(_Order(order, self._running_steps)))
@@ -118,21 +132,21 @@ class RankGroup:
             with self._writing:
                 self._running_steps -= 1
 
-    def listen(self, on_report: Callable[[RouteReport], None]) -> None:
-        """Passes on what the other ranks report of their shard routes."""
+    def listen(self, on_report: Callable[[RouteReport | CopyEnded], None]) -> None:
+        """Passes on what the other ranks report of their shard routes and copies."""
         for connection in self._connections:
-            _read_forever(connection, lambda data: on_report(_REPORTS.decode(data)))
+            _read_forever(connection, lambda data: on_report(_REPORTS.decode(data).report))
 
     # On the other ranks
 
-    def follow(self, runner: Runner, links: LinkSettings) -> NoReturn:
+    def follow(self, runner: Runner, links: LinkSettings, copier: Copier | None = None) -> NoReturn:
         """Runs the leader's orders for good: steps on this thread, and transfers beside them.
 
         A transfer first waits for the steps that the leader had committed. This rank may still be in the
         last of those, since a step that samples nothing writes its last layer's KV after its last collective.
         """
         device, shard = runner.cache.storage.device, runner.model.shard
-        transport = Transport(runner.cache, links, shard, lambda report: self._write(_REPORTS.encode(report)))
+        transport = Transport(runner.cache, links, shard, self._report)
         steps: SimpleQueue[tuple[EncodedStep, LayerProgress | None, LayerProgress]] = SimpleQueue()
         progress: LayerProgress | None = None  # Of the next step, if a transfer follows it.
         # Newest first. A step runs in each stage, one more is launched ahead, and the one before has ended.
@@ -141,6 +155,7 @@ class RankGroup:
         def on_order(data: bytes) -> None:
             nonlocal progress
             message = _ORDERS.decode(data)
+            last_committed = next(islice(recent_ends, message.running_steps, None), None)
             match order := message.order:
                 case EncodedStep():
                     recent_ends.appendleft(LayerProgress(device))
@@ -154,8 +169,9 @@ class RankGroup:
                     progress = progress or LayerProgress(device)
                     transport.start(order, progress)
                 case Transfer():
-                    committed_ends = islice(recent_ends, message.running_steps, None)
-                    transport.start(order, next(committed_ends, None))
+                    transport.start(order, last_committed)
+                case Copy() if copier:
+                    copier.start(order, self._report, last_committed)
 
         _read_forever(self._connections[0], on_order)
         decoder = StepDecoder(runner.model.spec.kv_layout.groups)
@@ -165,6 +181,9 @@ class RankGroup:
                 runner.model.adapters.install(layer)
             runner.follow(decoder.decode(step), step_progress)
             step_end.all_layers_done()
+
+    def _report(self, report: RouteReport | CopyEnded) -> None:
+        self._write(_REPORTS.encode(_Report(report)))
 
     def _write(self, data: bytes) -> None:
         with self._writing:

@@ -14,14 +14,17 @@ from cluster.worker.startup.memory import measure_memory
 from cluster.worker.startup.model import LoadedModel, load_model
 from cluster.worker.startup.progress import SendEvents
 from cluster.worker.startup.steps import StepProfile, build_runner, profile_steps
+from cluster.worker.startup.tiers import OpenTiers, open_tiers
 from engine.execution.kv_cache import KVCache, block_bytes
 from engine.execution.runner import Runner
 from engine.kernels.reference import ReferenceKernels
 from engine.models.files import fetch_tokenizer
+from engine.platforms import host
 from engine.sampling.grammars import Grammars
 from engine.sampling.loading import create_sampler
 from engine.scheduling.budget import StepLimits
 from kvtransfer.channel import LinkSettings
+from kvtransfer.tiers.copier import Copier
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +39,11 @@ class Rank:
     machine: Machine
     max_model_len: int
     summary: str  # For the log: each limit and its origin, and the memory budget.
+    tiers: OpenTiers | None = None
+
+    @property
+    def copier(self) -> Copier | None:
+        return self.tiers.copier if self.tiers else None
 
 
 def prepare_rank(config: WorkerConfig, send: SendEvents, leader: Callable[[], LeaderAddress]) -> Rank:
@@ -77,6 +85,18 @@ def prepare_rank(config: WorkerConfig, send: SendEvents, leader: Callable[[], Le
     cache = KVCache(config.shard.spec, limits.pool.kv_blocks, loaded.dtype, platform.device)
     runner = build_runner(loaded.model, cache, profile.graph_limits, send)
 
+    links = _link_settings(config, claimed, loaded)
+    (negated_host_bytes,) = rank_group.groups.all_reduce_max(
+        -host.usable_memory_bytes() / config.ranks_on_node
+    )
+    tiers = None
+    if tier_limits := derivation.tier_limits(
+        limits, shard_block_bytes, config.parallel.ranks, -negated_host_bytes
+    ):
+        send([Starting("opening its host memory and disk for KV")])
+        limits = dataclasses.replace(limits, tiers=tier_limits)
+        tiers = open_tiers(config, tier_limits, loaded, cache, links, rank_group)
+
     description = _describe(config, claimed, loaded)
     summary = [
         description + ("; memory is for each rank" if config.parallel.ranks > 1 else ""),
@@ -88,7 +108,8 @@ def prepare_rank(config: WorkerConfig, send: SendEvents, leader: Callable[[], Le
         config=config,
         rank_group=rank_group,
         runner=runner,
-        links=_link_settings(config, claimed, loaded),
+        links=links,
+        tiers=tiers,
         limits=limits,
         machine=Machine(description, gpu_bytes, block_bytes(config.model.spec, loaded.dtype), profile.cost),
         max_model_len=derivation.max_model_len,
@@ -111,6 +132,8 @@ def build_worker(rank: Rank, send: SendEvents) -> tuple[Worker, Ready]:
         kernels, source.spec.vocab_size, rank.limits.pool.max_num_seqs, grammars
     )
     policy = WorkerPolicy(config.role, rank.limits, rank.machine.cost)
+    if rank.tiers and policy.scheduler.tiers:
+        policy.scheduler.tiers.restore(rank.tiers.files)
     worker = Worker(
         policy,
         rank.runner,
@@ -120,6 +143,7 @@ def build_worker(rank: Rank, send: SendEvents) -> tuple[Worker, Ready]:
         step_slack_s=config.late_timeout_s,
         times_steps=config.times_steps,
         rank_group=rank.rank_group,
+        copier=rank.copier,
     )
     ready = Ready(
         kv_blocks_total=rank.limits.pool.kv_blocks,
@@ -132,6 +156,9 @@ def build_worker(rank: Rank, send: SendEvents) -> tuple[Worker, Ready]:
         itl_slo_ms=rank.limits.step.itl_slo_ms,
         machine=rank.machine,
         parallel=config.parallel,
+        peer=rank.tiers.peer if rank.tiers else None,
+        host_blocks_total=rank.limits.tiers.host_blocks if rank.limits.tiers else 0,
+        disk_blocks_total=rank.limits.tiers.disk_blocks if rank.limits.tiers else 0,
     )
     return worker, ready
 

@@ -101,6 +101,8 @@ class Request:
     scored_tokens: int = 1  # The prompt's logprobs are wanted from this position.
     extra_keys: tuple[ExtraKey, ...] = ()
     tiles: tuple[Tile, ...] = ()  # In order. Each also has an extra key.
+    session: bytes = b""  # A hash of the client's name for its conversation, if it gave one.
+    marks: tuple[int, ...] = ()  # From the router, so that a worker need not hash the prompt again.
 
     @property
     def lacks_pixels(self) -> bool:

@@ -5,7 +5,7 @@ holds one rule: a step or a transfer pins the sequences whose blocks it may touc
 blocks and batch slot are not freed.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from itertools import count
 
 from engine.scheduling.batch_cap import BatchCap
@@ -15,6 +15,7 @@ from engine.scheduling.kv.manager import KVManager, PoolLimits
 from engine.scheduling.plan import PENDING, Chunk, EncoderSlice, Plan, Scoring
 from engine.scheduling.request import Sample, Token
 from engine.scheduling.sequence import Sequence
+from engine.scheduling.tiers.store import TierStore
 
 _Step = list[tuple[Sequence, Chunk]]
 
@@ -26,6 +27,8 @@ class Scheduler:
         self.encoder = EncoderSchedule(budget.limits.encoder, budget) if budget.limits.encoder else None
         self.batch_cap = BatchCap(limits.max_num_seqs, budget.limits.itl_slo_ms)
         self.num_releasing = 0  # Sequences that were released, and wait for their last pin to go.
+        self.tiers: TierStore | None = None
+        self.hit_tokens = defaultdict[str, int](int)  # Of admitted prompts, by where their KV came from.
         self.draft_tokens = 0
         self.accepted_draft_tokens = 0
         self._spoiled: list[Sequence] = []
@@ -34,7 +37,16 @@ class Scheduler:
         self._step: _Step = []  # The one being planned.
         self._running: deque[tuple[_Step, StepCost]] = deque()  # Oldest first.
 
+    def use_tiers(self, tiers: TierStore) -> None:
+        self.tiers = self.kv.retention.store = tiers
+        self.kv.also_find_in(tiers.host.slot_of)
+
     # Admission and release
+
+    @property
+    def will_free_blocks(self) -> bool:
+        """Whether some blocks are taken only until a step, a transfer or a copy has ended."""
+        return bool(self.num_releasing or (self.tiers and self.tiers.will_free_blocks))
 
     @property
     def num_admitted(self) -> int:
@@ -53,7 +65,25 @@ class Scheduler:
         sequence.admitted = True
         sequence.batch_slot = self._free_batch_slots.pop()
         sequence.admission = next(self._admissions)
+        if sequence.loads:
+            self._load(sequence)
+        elif not by_transfer:
+            self.hit_tokens["pool"] += sequence.cached_tokens
         return True
+
+    def _load(self, sequence: Sequence) -> None:
+        """It gets no chunk until host memory has filled its `loads`."""
+
+        def loaded() -> None:
+            self.kv.mark_loaded(sequence)
+            self.unpin(sequence)
+
+        assert self.tiers
+        self.pin(sequence)
+        in_pool = self.kv.cached_tokens(sequence, self.kv.pool.block_of.__contains__)
+        self.hit_tokens["pool"] += in_pool
+        for place, blocks in self.tiers.load(sequence.loads, loaded).items():
+            self.hit_tokens[place] += (sequence.cached_tokens - in_pool) * blocks // len(sequence.loads)
 
     def release(self, sequence: Sequence) -> None:
         """Frees a sequence's batch slot and blocks, now or when its last pin goes."""
@@ -120,6 +150,8 @@ class Scheduler:
 
         False if the sequence is stuck for lack of a block.
         """
+        if sequence.loads:
+            return True
         position = sequence.computed_tokens
         encoder = self.encoder if sequence.request.tiles else None
         if encoder:
@@ -135,7 +167,8 @@ class Scheduler:
             tokens = min(tokens, sequence.allocated_tokens - position)
             tokens = encoder.allowed_tokens(sequence, tokens) if encoder else tokens
             if not tokens:
-                return bool(self._running)  # The end of a running step may free a block.
+                # The end of a running step, or of a copy, may free a block.
+                return bool(self._running or (self.tiers and self.tiers.will_free_blocks))
         self.budget.spend(position, tokens)
         end = position + tokens
         for snapshot in sequence.snapshots:  # A state is known only at the end of a chunk.

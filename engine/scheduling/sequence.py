@@ -2,7 +2,7 @@
 
 import sys
 
-from engine.scheduling.kv.keys import extend_keys, sha256
+from engine.scheduling.kv.keys import Marks, extend_keys, marks_of, sha256
 from engine.scheduling.request import FinishReason, Request
 
 PriorityKey = tuple[int, int]  # The request's priority, then its arrival. Lower is served first.
@@ -18,6 +18,7 @@ class Sequence:
     __slots__ = (
         "__weakref__",
         "_keys",
+        "_marks",
         "admission",
         "admitted",
         "allocated_tokens",
@@ -29,11 +30,15 @@ class Sequence:
         "final_length",
         "first_blocks",
         "id",
+        "last_lookup",
+        "last_refusal",
+        "loads",
         "next_slide_tokens",
         "pins",
         "priority_key",
         "promised_blocks",
         "request",
+        "snapshot_keys",
         "snapshots",
         "tokens",
         "will_hand_off",
@@ -65,7 +70,13 @@ class Sequence:
         self.allocated_tokens = 0  # Every table has a block for the positions before this.
         self.next_slide_tokens = sys.maxsize  # The `written_tokens` at which a window next frees a block.
         self.snapshots: list[int] = []  # The positions whose state is kept for the prefix cache.
+        self.snapshot_keys: list[bytes] = []  # Of the blocks of its latest.
+        self.loads: dict[bytes, int] = {}  # The blocks, by key, that host memory has yet to fill.
+        # A prompt that waits is looked up in every step. These say when the answer would be the same.
+        self.last_lookup: tuple[object, int] = (None, 0)
+        self.last_refusal: object = None
         self._keys: list[bytes] = []
+        self._marks = request.marks
 
     @property
     def remaining_tokens(self) -> int:
@@ -75,6 +86,11 @@ class Sequence:
     @property
     def needs_prompt_logprobs(self) -> bool:
         return self.request.prompt_logprobs is not None and len(self.tokens) == len(self.request.prompt)
+
+    @property
+    def is_expected_back(self) -> bool:
+        """Whether it is a turn of a conversation: its client says so, or most of it was sent before."""
+        return bool(self.request.session) or 2 * self.cached_tokens > len(self.request.prompt)
 
     def copy(self) -> "Sequence":
         """A new sequence with the same tokens and no KV, to queue while this one may still be pinned."""
@@ -96,3 +112,14 @@ class Sequence:
             ends = range(start + block_size, (index + 1) * block_size + 1, block_size)
             extend_keys(keys, self.request, self.tokens, start, ends, sha256)
         return keys[index]
+
+    def block_keys(self, end: int, block_size: int, start: int = 0) -> list[bytes]:
+        if end > start:
+            self.block_key(end - 1, block_size)
+        return self._keys[start:end]
+
+    def marks(self, count: int) -> Marks:
+        """At least the first `count`."""
+        if count > len(self._marks):
+            self._marks = marks_of(self.request, self.tokens, count, self._marks)
+        return self._marks

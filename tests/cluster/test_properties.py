@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from engine.scheduling.request import Request
+from engine.scheduling.tiers.copies import CopySpeeds, TierLimits
 from tests.support.policy import limits
 from tests.support.simulation import CONSTRAINED, COPYING, POISON, VOCABULARY, Simulation
 
@@ -26,7 +27,7 @@ def random_limits(rng, kv_groups=None, **fixed):
         chunking=chunking,
         itl_slo_ms=rng.choice([1, 40, 100, 1e9]),
         dynamic_chunking_smooth_factor=rng.choice([0, 0.75, 1]),
-        kv_blocks=len(windows) * rng.choice([0, 1, 4, 12, 60]),
+        kv_blocks=len(windows) * rng.choice([0, 1, 4, 12, 60]) // (4 if fixed.get("tiers") else 1),
         max_num_seqs=seqs,
         kv_admission=admission,
         prefix_caching=rng.random() < 0.7 and not (windows and all(windows) and admission == "reserve"),
@@ -202,6 +203,54 @@ def test_the_runs_with_states_reach_the_hard_cases():
     assert any(worker.missed_a_mask for worker in workers) and any(worker.failed_steps for worker in workers)
     assert any(len(sequence.snapshots) == 3 for worker in workers for sequence in worker.admitted)
     assert any(each.router.totals.transfers_completed and each.router.totals.resumes for each in runs)
+
+
+def conversation_request(rng, stems, salts):
+    """Long, and mostly of a known text, so that the pool is too small for all that is asked for again."""
+    prompt = [*rng.choice(stems)[: rng.randint(60, LONGEST - 21)], rng.randrange(VOCABULARY)]
+    session = rng.choice([b"", b"a", b"b"])
+    return Request(tuple(prompt), rng.choice([1, 3, 20]), cache_salt=rng.choice(salts), session=session)
+
+
+def run_with_tiers(seed):
+    rng = random.Random(seed)
+    speeds = CopySpeeds(1e-4, rng.choice([1e-4, 1e-3]), rng.choice([1e-4, 1e-3]))
+    tiers = TierLimits(
+        rng.choice([3, 8, 12, 25, 200]), rng.choice([0, 10, 200, 200]), rng.choice([1, 4, 50]), speeds
+    )
+    kinds = [
+        {},
+        {"kv_groups": [(None, 24), (50, 16)]},
+        {"kv_groups": [(None,), ()], "state_groups": 1, "state_blocks": 2},
+    ]
+    variant = kinds[seed % 3] | {"adaptive": seed % 5 == 0, "make_request": conversation_request}
+    faults = FAULTS if seed % 2 else [Simulation.cancel_one, Simulation.drain_worker]
+    return run(
+        seed,
+        [*POOLS, ["colocated"], ["colocated"] * 2],
+        faults,
+        (b"", b"", CONSTRAINED, b"yz"),
+        tiers=tiers,
+        **variant,
+    )
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_copies_that_are_lost_delayed_or_damaged_leak_nothing_and_change_no_token(seed):
+    run_with_tiers(seed)
+
+
+def test_the_runs_with_tiers_reach_the_hard_cases():
+    runs = [run_with_tiers(seed) for seed in range(40)]
+    outcomes = {
+        outcome for each in runs for worker in each.workers.values() for outcome in worker.tiers.outcomes
+    }
+    assert outcomes >= {(kind, failed) for kind in ("read", "write", "pull") for failed in (False, True)}
+    for kind in range(3):
+        assert all(
+            any(each.router.totals.hit_tokens[tier] for each in runs[kind::3])
+            for tier in ("host", "disk", "peer")
+        )
 
 
 def test_the_runs_reach_the_hard_cases():

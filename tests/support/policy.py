@@ -24,7 +24,7 @@ DEFAULTS = {
 }
 
 
-def limits(sliding_window=None, **chosen):
+def limits(sliding_window=None, tiers=None, **chosen):
     """`sliding_window` is short for one KV group with that window."""
     chosen = DEFAULTS | {"group_windows": (sliding_window,)} | chosen
     parts = [
@@ -32,7 +32,7 @@ def limits(sliding_window=None, **chosen):
         for kind in (StepLimits, PoolLimits, PrefillLimits)
     ]
     assert not chosen
-    return WorkerLimits(*parts)
+    return WorkerLimits(*parts, tiers)
 
 
 def ready(max_links=8, summary="", **chosen):

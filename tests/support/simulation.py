@@ -8,6 +8,7 @@ or overwritten by a late transfer therefore fails at once.
 """
 
 from collections import Counter, defaultdict, deque
+from dataclasses import replace
 from itertools import accumulate
 from operator import attrgetter
 
@@ -18,11 +19,14 @@ from cluster.routing.router import Router
 from cluster.routing.workers import WorkerState
 from cluster.timeline import Timeline
 from cluster.worker.policy import WorkerPolicy
+from engine.distributed.parallel import WHOLE
 from engine.scheduling.blocks import BLOCK_SIZE
 from engine.scheduling.plan import PENDING
 from engine.scheduling.request import PromptScores, Sample
+from engine.scheduling.tiers.copies import Copy, Peer
 from kvtransfer.protocol import Connect, Disconnect, LinkDown, LinkUp, Transfer, TransferEnded
 from tests.support.policy import COST
+from tests.support.simulated_tiers import SimulatedTiers
 
 VOCABULARY = 50
 POISON = b"poison"  # The cache salt of a request that kills the worker which draws its last token.
@@ -61,6 +65,7 @@ class SimulatedWorker:
         self.failed_steps = []
         self.missed_a_mask = []
         self.frozen = self.poisoned = False
+        self.tiers = None
         self.admitted, self.drawn, self.written_by = [], {}, {}
         admit = self.policy.scheduler.admit
 
@@ -78,6 +83,9 @@ class SimulatedWorker:
 
     def flush(self):
         for item in self.policy.take_outbox():
+            if isinstance(item, Copy):
+                self.tiers.start(item)
+                continue
             if isinstance(item, Transfer):
                 self.written_by[id(item)] = self.steps[-1] if item.during_step else None
                 if item.link_id in self.announces:
@@ -89,7 +97,7 @@ class SimulatedWorker:
         streams = [
             each
             for each in self.policy.decode.running
-            if each.remaining_tokens <= 1 and each.computed_tokens + 1 < each.final_length
+            if each.remaining_tokens <= 1 and each.computed_tokens + 1 < each.final_length and not each.loads
         ]
         preemptions = self.policy.decode.preemptions
         first = min(
@@ -187,7 +195,7 @@ class SimulatedWorker:
         assert sum(sizes.values()) + guesses.total() <= step.max_num_batched_tokens
         assert sum(size for size in sizes.values() if size > 1) <= step.max_batch_prefill_tokens
         stalled = sum(stream.id not in sizes for stream in streams)
-        awaits_transfer = self.policy.scheduler.num_releasing and not self.policy.scheduler.kv.pool.free
+        awaits_transfer = self.policy.scheduler.will_free_blocks and not self.policy.scheduler.kv.pool.free
         if step.stages == 1 and not awaits_transfer:
             assert stalled <= preempted, "a stream was stalled"
             assert first not in streams or first.id in sizes, "the first in rank did not advance"
@@ -221,6 +229,7 @@ class SimulatedWorker:
             )
         ]
         users = Counter(block for blocks, _ in live for block in blocks)
+        users.update(self.tiers.pool_blocks if self.tiers else ())
         assert len({each.batch_slot for each in holding}) == len(holding)
         assert users == {block: count for block, count in enumerate(scheduler.kv.pool._users) if count}
         assert scheduler.kv.pool.in_use == len(users) and scheduler.num_admitted == len(holding)
@@ -243,6 +252,7 @@ class Simulation:
         self.adaptive = adaptive
         self.limits, self.max_links, self.workers = limits, rng.choice([1, 8, 8]), {}
         self.empty_seats = {f"{role}-{n}" for n, role in enumerate(roles)}
+        self.disks = defaultdict(dict)  # By worker id.
         self.ends, self.broken = defaultdict(dict), set()  # By link.
         self.requests, self.outputs, self.finished, self.cancelled = {}, defaultdict(list), set(), set()
         self.scores, self.failed, self.paused, self.excused = defaultdict(list), set(), set(), set()
@@ -318,9 +328,12 @@ class Simulation:
             self.limits,
             self.limits.step.stages if self.limits.step.stages > 1 else self.rng.choice([1, 2]),
         )
-        self.router.add_worker(
-            WorkerState(worker_id, role, Ready(0, 0, "", 0, "", worker.policy.capacity, self.max_links))
-        )
+        ready = Ready(0, 0, "", 0, "", worker.policy.capacity, self.max_links)
+        if self.limits.tiers:
+            worker.tiers = SimulatedTiers(worker, self.rng, self.disks[worker_id], self.workers)
+            ready = replace(ready, peer=Peer((worker_id,), (), WHOLE))
+            worker.flush()
+        self.router.add_worker(WorkerState(worker_id, role, ready))
 
     def _unpause(self, handle):
         self.paused.remove(handle)
@@ -348,7 +361,9 @@ class Simulation:
         slow += [(self._unpause, handle) for handle in sorted(self.paused)]
         for worker in self.workers.values():
             worker_state = self.router.workers[worker.id]
-            if worker.frozen or (worker_state.leaving and not worker_state.load_tokens):
+            if worker.frozen or (
+                worker_state.leaving and not (worker_state.load_tokens or worker_state.borrowers)
+            ):
                 slow.append((self._bury, worker))
             if worker.frozen:
                 actions += [(self._event, worker)] * bool(worker.outbox)
@@ -359,6 +374,11 @@ class Simulation:
                 actions.append((worker.end_step, self.now, self.rng.uniform(0.5, 2), self.rng.random() < 0.2))
             if worker.awake and len(worker.steps) < worker.depth:
                 actions.append((worker.start_step, self.now))
+            for lane, queue in worker.tiers.lanes.items() if worker.tiers else ():
+                if queue:
+                    (slow if queue[0].id % 4 == 0 else actions).append(
+                        (worker.tiers.end_next, lane, self.now)
+                    )
             for link, queue in worker.announces.items():
                 if queue and not self.ends[link][False].frozen:
                     # Half the links are slow to announce, so that the router's messages overtake theirs.
@@ -454,6 +474,15 @@ class Simulation:
         for worker in self.workers.values():
             worker_state = self.router.workers[worker.id]
             status = worker_state.status
+            assert not (
+                worker_state.borrowers or worker_state.queued_fetch_us or worker_state.prefixes._coming
+            )
+            holdings = worker.policy.scheduler.kv.pool.holdings
+            if worker_state.ready.capacity.prefix_caching:
+                assert worker_state.prefixes._places.keys() == holdings._anchors_of.keys()
+            assert all(map(holdings._places_of, holdings._marks_of))
+            if worker.tiers:
+                worker.tiers.check_end()
             assert not (
                 worker_state.streams
                 or worker_state.pending

@@ -4,8 +4,10 @@ import asyncio
 import random
 import secrets
 import time
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import Any
 
 import aiohttp
@@ -14,12 +16,14 @@ from tqdm import tqdm
 
 from engine.errors import SetupError, first_line
 from twinpool.bench.report import Slos, Summary, Tally
+from twinpool.bench.sessions import Sessions, counted_requests, last_request
 from twinpool.bench.workload import Item, Workload
 
 # Ordinary tokens in any vocabulary, however small.
 _TOKEN_IDS = range(110, 250)
 # Each is one token in common tokenizers.
 _WORDS = ("the", "of", "and", "to", "in", "is", "you", "that", "it", "was", "for", "on", "are", "as", "with")
+_CLIENTS_PER_WARMER = 32
 _CONNECT_TIMEOUT_S = 30
 
 
@@ -68,6 +72,52 @@ async def run_load(
                     await asyncio.sleep(max(0, due_s - time.perf_counter()))
                     tasks.create_task(send(item, body, due_s))  # Timed from when it was due, so lag shows.
         return load.tally.summary(time.perf_counter() - load.started_s)
+
+
+async def run_sessions(
+    endpoint: Endpoint, sessions: Sessions, slos: Slos, clients: int, requests: int | None = None
+) -> Summary:
+    """As `twinpool.bench.sessions` describes, with `requests` counted."""
+    async with _session(endpoint) as session:
+        load = _Load(session, endpoint, await _model_of(session, endpoint), Tally(slos))
+        players, uncounted = sessions.clients(clients), Tally(slos)
+        counted, numbers = counted_requests(clients, requests), count()
+        cold, finished, sent_s = iter(players), asyncio.Event(), list[float]()
+
+        async def warm() -> None:
+            for player in cold:
+                await load.send(turn := next(player), load.body(turn), time.perf_counter(), uncounted)
+
+        async def play(player: Iterator[Item]) -> None:
+            for turn in player:
+                await asyncio.sleep(turn.arrival_s)
+                body, number = load.body(turn), next(numbers)
+                if number > last_request(counted):
+                    return
+                if number in counted:
+                    sent_s.append(time.perf_counter())
+                    load.started_s = sent_s[0]
+                await load.send(
+                    turn, body, time.perf_counter(), load.tally if number in counted else uncounted
+                )
+                if load.tally.met + load.tally.missed == len(counted):
+                    finished.set()
+
+        await asyncio.gather(*(warm() for _ in range(-(-clients // _CLIENTS_PER_WARMER))))
+        async with asyncio.TaskGroup() as tasks:
+            playing = [tasks.create_task(play(each)) for each in players]
+            await finished.wait()
+            for task in playing:
+                task.cancel()
+        return load.tally.summary(sent_s[-1] - sent_s[0])
+
+
+async def served_context(endpoint: Endpoint) -> int | None:
+    """The longest request, if the server lists it as Twinpool and vLLM do."""
+    with suppress(aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError):
+        async with _session(endpoint) as session, session.get(f"{endpoint.base}/models") as response:
+            return int(from_json(await response.read())["data"][0]["max_model_len"])
+    return None
 
 
 async def served_model(endpoint: Endpoint) -> str:
@@ -119,27 +169,29 @@ class _Load:
                 "stream": True,
                 "stream_options": {"include_usage": True},
                 **({} if item.prompt else {"ignore_eos": True}),
+                **({"prompt_cache_key": f"{self._run} {item.session}"} if item.session else {}),
                 **({"cache_salt": secrets.token_hex(8)} if self._endpoint.own_salts else {}),
             }
         )
 
-    async def send(self, item: Item, body: bytes, due_s: float) -> None:
+    async def send(self, item: Item, body: bytes, due_s: float, tally: Tally | None = None) -> None:
+        tally = tally or self.tally
         try:
             times_s, usage = await self._stream("chat/completions" if _is_chat(item) else "completions", body)
         except _FailedError as error:
-            self.tally.errors[str(error)] += 1
+            tally.errors[str(error)] += 1
         except (aiohttp.ClientError, OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-            self.tally.errors[type(error).__name__] += 1
+            tally.errors[type(error).__name__] += 1
         else:
-            late = sum(self.tally.add_itl(later - earlier) for earlier, later in pairwise(times_s))
+            late = sum(tally.add_itl(later - earlier) for earlier, later in pairwise(times_s))
             inputs, outputs = (
                 usage.get("prompt_tokens") or item.input_tokens,
                 usage.get("completion_tokens") or len(times_s),
             )
-            self.tally.add_request(times_s[0] - due_s, times_s[-1] - due_s, inputs, outputs, late)
+            tally.add_request(times_s[0] - due_s, times_s[-1] - due_s, inputs, outputs, late)
             zero_s = self.started_s
-            self.tally.spans_s.append((due_s - zero_s, times_s[0] - zero_s, times_s[-1] - zero_s))
-            self.tally.cached_tokens += (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+            tally.spans_s.append((due_s - zero_s, times_s[0] - zero_s, times_s[-1] - zero_s))
+            tally.cached_tokens += (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
 
     async def _stream(self, route: str, body: bytes) -> tuple[list[float], dict[str, Any]]:
         times_s: list[float] = []
@@ -168,7 +220,7 @@ class _Load:
         pieces: Any = _WORDS if self._endpoint.as_text else _TOKEN_IDS
         prompt: list[Any] = []
         for block_id, tokens in item.blocks():
-            prompt += random.Random(f"{self._run} {block_id}").choices(pieces, k=tokens)
+            prompt += random.Random(f"{self._run} {block_id}").choices(pieces, k=tokens) if tokens else ()
         prompt += random.choices(pieces, k=item.input_tokens - len(prompt))
         return " ".join(prompt) if self._endpoint.as_text else prompt
 

@@ -6,9 +6,10 @@ import logging
 from typing import Any
 
 from engine.platforms.host import raise_file_limit
-from twinpool.bench.client import Endpoint, run_load, served_model
+from twinpool.bench.client import Endpoint, run_load, run_sessions, served_model
 from twinpool.bench.goodput import highest_rate
 from twinpool.bench.report import ATTAINMENT, Slos, Summary, figures, table
+from twinpool.bench.sessions import Sessions, best_of, most_sessions
 from twinpool.bench.workload import Item, Workload
 
 log = logging.getLogger("twinpool")
@@ -23,6 +24,7 @@ class Result:
     summary: Summary
     goodput_rps: float | None = None  # If it was searched for. The summary is then of that rate.
     runs: dict[float, Summary] = dataclasses.field(default_factory=dict)  # Of the search, by rate.
+    sessions: int | None = None  # The most at once that met the SLOs, if that was searched for.
 
     @property
     def goodput_is_lower_bound(self) -> bool:
@@ -35,7 +37,7 @@ class Result:
         return f"at least {rounded:,g}" if self.goodput_is_lower_bound else f"{rounded:,g}"
 
     def as_json(self) -> dict[str, Any]:
-        names = ("url", "model", "goodput_rps", "goodput_is_lower_bound")
+        names = ("url", "model", "goodput_rps", "goodput_is_lower_bound", "sessions")
         return {name: getattr(self, name) for name in names} | self.summary.as_json()
 
 
@@ -46,6 +48,25 @@ def bench_each(
     for endpoint in endpoints:  # All of them first, so that a wrong address shows at once.
         asyncio.run(run_load(endpoint, _WARM_UP, slos))
     return [_bench(endpoint, workload, slos, concurrency, search) for endpoint in endpoints]
+
+
+def bench_sessions(
+    endpoint: Endpoint, sessions: Sessions, slos: Slos, clients: int, requests: int | None, search: bool
+) -> Result:
+    """A search begins at `clients`."""
+
+    def run(clients: int) -> Summary:
+        summary = asyncio.run(run_sessions(endpoint, sessions, slos, clients, requests))
+        if search:
+            log.info(
+                "%s: with %d sessions, %.0f%% met the SLOs", endpoint.url, clients, 100 * summary.attainment
+            )
+        return summary
+
+    raise_file_limit()
+    model = asyncio.run(served_model(endpoint))
+    most, summary = best_of(most_sessions(run, clients, precision=0.15)) if search else (None, run(clients))
+    return Result(endpoint.url, model, summary, sessions=most)
 
 
 def _bench(
@@ -75,6 +96,7 @@ def result_rows(results: list[Result], slos: Slos) -> list[list[str]]:
     columns = [
         figures(each.summary, judged=slos != Slos())
         | ({} if each.goodput_rps is None else {"goodput, requests/s": each.goodput_text})
+        | ({} if each.sessions is None else {"sessions at once within the SLOs": f"{each.sessions:,}"})
         for each in results
     ]
     return [

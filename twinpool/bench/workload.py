@@ -10,6 +10,9 @@ from itertools import accumulate, groupby, pairwise
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from engine.errors import SetupError
 
 MAX_TOKENS = 10_000_000  # In a prompt or an answer.
@@ -30,6 +33,7 @@ class Item:
     block_ids: tuple[int, ...] = ()
     block_tokens: float = 512.0
     prompt: str | list[Any] | None = None  # Real text, token ids or messages.
+    session: str = ""  # The name of the conversation that it is a turn of.
 
     @classmethod
     def of_prompt(cls, prompt: str | list[Any], output_tokens: int) -> "Item":
@@ -39,12 +43,13 @@ class Item:
         text = " ".join(str(part.get("content") if isinstance(part, dict) else part) for part in parts)
         return cls(0.0, estimated_tokens(text), output_tokens, prompt=prompt)
 
+    def block_lengths(self) -> NDArray[np.int64]:
+        ends = np.arange(1, len(self.block_ids) + 1) * self.block_tokens
+        return np.diff(np.minimum(ends.round().astype(np.int64), self.input_tokens), prepend=0)
+
     def blocks(self) -> list[tuple[int, int]]:
         """(id, tokens) for the part of the prompt that has ids."""
-        ends = [
-            min(round((at + 1) * self.block_tokens), self.input_tokens) for at in range(len(self.block_ids))
-        ]
-        return [(id, end - start) for id, start, end in zip(self.block_ids, [0, *ends], ends, strict=False)]
+        return list(zip(self.block_ids, self.block_lengths().tolist(), strict=True))
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import click
 from twinpool.settings.declaration import flag
 
 if TYPE_CHECKING:
+    from twinpool.bench.sessions import Sessions
     from twinpool.bench.workload import Workload
 
 COUNT = click.IntRange(1, 1_000_000)
@@ -35,7 +36,8 @@ def workload_flags(prompts: bool = True, arrivals: bool = True) -> list[click.Pa
     options: list[click.Parameter] = [
         option(
             "--trace",
-            "A CSV or JSON file of lengths, and perhaps times. Several play one after the other.",
+            "A CSV or JSON file of lengths, and perhaps times. Several play one after the other. "
+            "`bench` and `plan` also take a folder of agent sessions.",
             type=Path,
             metavar="FILE",
             multiple=True,
@@ -67,6 +69,13 @@ def workload_flags(prompts: bool = True, arrivals: bool = True) -> list[click.Pa
             default=1.0,
             metavar="X",
         ),
+        option(
+            "--scale-pauses",
+            "Multiplies the pauses in agent sessions.",
+            type=Number(0, 100),
+            default=1.0,
+            metavar="X",
+        ),
         option("--seed", "For lengths and arrivals.", type=int, default=0, metavar="N"),
     ]
     if prompts:
@@ -94,6 +103,30 @@ def result_flags() -> list[click.Parameter]:
 
 def workload_lines(load: str, workload: "Workload") -> list[str]:
     return [f"Workload: {load}.", *(f"Note: {note}." for note in workload.notes)]
+
+
+def sessions_from(options: dict[str, Any]) -> "Sessions | None":
+    """None unless --trace is a folder."""
+    from twinpool.bench.traces.sessions import read_sessions
+
+    if not any(path.is_dir() for path in options["trace"]):
+        return None
+    others = (
+        "prompts",
+        "input_tokens",
+        "output_tokens",
+        "columns",
+        "time_unit",
+        "burstiness",
+        "skip",
+        "rate",
+        "report",
+    )
+    if name := "trace" if len(options["trace"]) > 1 else next(filter(options.get, others), None):
+        raise click.UsageError(
+            f"a folder of sessions cannot go with {'another ' * (name == 'trace')}{flag(name)}"
+        )
+    return read_sessions(options["trace"][0]).scaled(options["scale_lengths"], options["scale_pauses"])
 
 
 def workload_from(options: dict[str, Any], made_up_requests: int) -> "Workload":

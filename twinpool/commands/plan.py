@@ -11,11 +11,21 @@ import click
 from cluster.protocol.worker_config import DEFAULT_ITL_SLO_MS, DEFAULT_TTFT_SLO_MS
 from engine.errors import SetupError
 from twinpool.commands.command_line import FOR_PORTS, SettingsCommand, settings_from
-from twinpool.commands.flags import Number, result_flags, workload_flags, workload_from
+from twinpool.commands.flags import (
+    Number,
+    result_flags,
+    sessions_from,
+    workload_flags,
+    workload_from,
+    workload_lines,
+)
 from twinpool.settings.declaration import Settings
 
 if TYPE_CHECKING:
+    from cluster.topology import TopologyConfig
     from engine.models.spec import ModelSpec
+    from twinpool.bench.sessions import Sessions
+    from twinpool.planning.question import Question
 
 _SHOWN = (
     "ttft_slo_ms",
@@ -109,8 +119,9 @@ def plan(
     for path in (output, values):
         check_writable(path)
     page.check_report(options["report"])
-    workload = workload_from(options, made_up_requests=2000)
-    if not 1 < len(workload.items) <= MAX_SIMULATED:
+    sessions = sessions_from(options | {"rate": rate})
+    workload = sessions.workload if sessions else workload_from(options, made_up_requests=2000)
+    if not sessions and not 1 < len(workload.items) <= MAX_SIMULATED:
         raise SetupError(
             f"the workload has {len(workload.items):,} request(s); "
             f"take 2 to {MAX_SIMULATED:,} with --requests"
@@ -140,6 +151,8 @@ def plan(
         sized = any(name.endswith("parallel_size") for name in settings.model_fields_set)
         return question.with_shapes(spec, costs, topology if sized else None)
 
+    if sessions and gpus:
+        return _plan_sessions(question_for(gpus), topology, gpus, sessions, options["as_json"])
     with closing(planner.Planner(usable_cores())) as searcher:
         count = gpus or searcher.fewest_gpus(question_for, rate or 0)
         if not count:
@@ -163,6 +176,27 @@ def plan(
         )
         answer.write(output, values, given_settings(settings) | real)
         click.echo(f"Wrote {output} for `twinpool serve --config`, and {values} for Helm.", err=True)
+    return None
+
+
+def _plan_sessions(
+    question: "Question", topology: "TopologyConfig", gpus: int, sessions: "Sessions", as_json: bool
+) -> None:
+    from engine.platforms.host import usable_cores
+    from twinpool.planning import sessions as planning
+    from twinpool.planning.simulation.deployment import limits_of
+
+    profiles, slos = question.profiles.values(), question.slos
+    sessions = sessions.within(max(limits_of(each, question.engine_config, "decode")[1] for each in profiles))
+    found = planning.rank(question, topology, gpus, sessions, usable_cores())
+    basis = question.profile_of(found[0].deployment).basis
+    lines = workload_lines(sessions.describe(), sessions.workload)
+    lines.append(
+        f"SLOs: TTFT {slos.ttft_slo_ms:g} ms and ITL {slos.itl_slo_ms:g} ms. Step times are from {basis}."
+    )
+    click.echo(
+        json.dumps(planning.as_json(found, lines), indent=2) if as_json else planning.as_text(found, lines)
+    )
 
 
 @click.command(

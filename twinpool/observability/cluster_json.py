@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from cluster.protocol.messages import TIERS
 from cluster.snapshot import ClusterSnapshot, WorkerSnapshot
 
 
@@ -18,6 +19,7 @@ def cluster_json(snapshot: ClusterSnapshot) -> dict[str, Any]:
             "bytes": totals.transfer_bytes,
         },
         "placements": {"local": totals.routes["local"], "handoff": totals.routes["handoff"]},
+        "cache_hit_tokens": {tier: totals.hit_tokens[tier] for tier in TIERS},
         "refusals": totals.refusals,
         "role_changes": [
             {
@@ -50,6 +52,10 @@ def _worker_json(worker: WorkerSnapshot, device: str) -> dict[str, Any]:
         "running": status.running,
         "waiting": status.waiting,
         "kv_blocks_in_use": status.kv_blocks_in_use,
+        "host_blocks_total": worker.ready.host_blocks_total if worker.ready else 0,
+        "host_blocks_in_use": status.host_blocks_in_use,
+        "disk_blocks_total": worker.ready.disk_blocks_total if worker.ready else 0,
+        "disk_blocks_in_use": status.disk_blocks_in_use,
         "preemptions": status.preemptions,
         "oom_steps": status.oom_steps,
         "guesses": status.draft_tokens,

@@ -7,6 +7,7 @@ from typing import get_args
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from cluster.protocol.messages import TIERS
 from cluster.snapshot import ClusterSnapshot, ResumeCause, Totals, WorkerSnapshot
 from cluster.timeline import Route
 
@@ -32,6 +33,10 @@ def _worker_gauges(workers: list[WorkerSnapshot], roles: list[str]) -> Iterator[
         "KV blocks in use, not counting those that only the prefix cache keeps.",
         lambda worker: worker.status.kv_blocks_in_use,
     )
+    yield by_role(
+        "kv_host_blocks", "KV blocks kept in host memory.", lambda each: each.status.host_blocks_in_use
+    )
+    yield by_role("kv_disk_blocks", "KV blocks kept on disk.", lambda each: each.status.disk_blocks_in_use)
     yield by_role("sequences_running", "Admitted sequences.", lambda worker: worker.status.running)
     yield by_role("sequences_waiting", "Sequences queued on workers.", lambda worker: worker.status.waiting)
     family = GaugeMetricFamily("twinpool_workers", "Workers.", labels=["role", "state"])
@@ -53,6 +58,8 @@ def _router_counters(totals: Totals) -> Iterator[Metric]:
     accepted = totals.accepted_draft_tokens
     drafts = {"right": accepted, "wrong": totals.draft_tokens - accepted}
     yield _counter("speculative_tokens", "Draft tokens, accepted (right) or not (wrong).", "outcome", drafts)
+    hits = {tier: totals.hit_tokens[tier] for tier in TIERS}
+    yield _counter("cache_hit_tokens", "Tokens that were not computed, by where their KV was.", "tier", hits)
     resumes = {cause: totals.resumes[cause] for cause in get_args(ResumeCause)}
     yield _counter("resumes", "Requests that were placed again.", "cause", resumes)
     transfers = {"completed": totals.transfers_completed, "failed": totals.transfers_failed}

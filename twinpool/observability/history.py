@@ -112,6 +112,8 @@ def _route(report: RoutePrediction) -> dict[str, Any]:
         "route": report.route,
         "prefill_on": report.prefill_worker_id,
         "decode_on": report.decode_worker_id,
+        "kv_source": report.kv_source,
+        "kv_reason": report.kv_reason,
         "predicted": {
             "queue_ms": _ms(report.queue_s),
             "ttft_ms": _ms(report.ttft_s),

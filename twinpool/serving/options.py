@@ -110,6 +110,8 @@ class Options(LenientIntegers):
     """Lower is admitted first and preempted last."""
     cache_salt: str | None = Field(None, max_length=1024)
     """Only requests with the same salt, and the same API key, share cached prefixes."""
+    prompt_cache_key: str | None = Field(None, max_length=1024)
+    """Names the conversation. Its KV is then kept for longer, in case it has a next turn."""
     timeout_s: float | None = Field(None, gt=0, le=1e8)
     """The request fails if it has not finished by then. It cannot exceed the server's own limit."""
 

@@ -105,6 +105,8 @@ class Validator:
         )
         salt = tenant + (options.cache_salt or "").encode(errors="backslashreplace")
         requests, adapter = [], request.adapter
+        key = (options.prompt_cache_key or "").encode(errors="backslashreplace")
+        session = hashlib.sha256(tenant + key).digest()[:16] if key else b""
         for prompt in request.prompts:
             engine_request = Request(
                 tuple(prompt),
@@ -116,6 +118,7 @@ class Validator:
                 adapter_slot=adapter.slot if adapter else 0,
                 extra_keys=tuple(each.key for each in (adapter, *request.tiles) if each),
                 tiles=request.tiles,
+                session=session,
             )
             requests += [
                 replace(engine_request, sampling=replace(sampling, seed=_seed(options.seed, index)))

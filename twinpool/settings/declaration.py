@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from cluster.protocol.worker_config import DEFAULT_DISK_GIB
 from cluster.topology import TopologyConfig
 from twinpool.settings.value_types import (
     UNSET_IF_AUTO,
@@ -80,6 +81,7 @@ _FAULTS = "Failures and deadlines"
 _STEP = "Each step"
 _LONG = "Long prompts"
 _MEMORY = "Requests and memory"
+_TIERS = "KV behind the pool"
 
 
 class Settings(BaseModel):
@@ -377,6 +379,18 @@ class Settings(BaseModel):
     enable_prefix_caching: Annotated[bool | None, About(
         _MEMORY, "Reuse the KV of prompts that begin alike.", "on",
     )] = None
+
+    kv_offload_gib: Annotated[float | None, Field(ge=0, le=1e6), About(
+        _TIERS, "Host memory for each worker's copies of cached KV, which its peers may also pull. 0 turns "
+        "every tier off.", "on a GPU, half of the node's or container's memory, divided among its workers; "
+        "on a CPU, only what --kv-disk-path needs", also=("kv_offloading_size",),
+    )] = None
+    kv_disk_path: Annotated[Text | None, About(
+        _TIERS, "A folder on every node for cached KV, which then outlives a restart.", "none",
+    )] = None
+    kv_disk_gib: Annotated[Positive | None, About(
+        _TIERS, "The most that each worker keeps there.", str(DEFAULT_DISK_GIB),
+    )] = None
     # fmt: on
 
     @field_validator("max_batch_prefill_tokens")
@@ -416,6 +430,7 @@ class Settings(BaseModel):
         self._check_elastic()
         self._check_shapes()
         self._check_adapters()
+        self._check_tiers()
         if self.grpc_port and self.grpc_port == self.port:
             raise ValueError(f"--port and --grpc-port are both {self.port}")
         if self.ssl_keyfile and not self.ssl_certfile:
@@ -448,6 +463,16 @@ class Settings(BaseModel):
             if given and topology.shapes_differ:
                 shapes = f"{topology.parallel('prefill')} and {topology.parallel('decode')}"
                 raise ValueError(f"{cannot} needs one shape of worker, but the pools' are {shapes}")
+
+    def _check_tiers(self) -> None:
+        if self.kv_disk_gib and not self.kv_disk_path:
+            raise ValueError("--kv-disk-gib needs --kv-disk-path")
+        if self.kv_disk_path and self.kv_offload_gib == 0:
+            raise ValueError(
+                "--kv-disk-path is read and written through host memory, but --kv-offload-gib is 0"
+            )
+        if self.enable_prefix_caching is False and (self.kv_disk_path or self.kv_offload_gib):
+            raise ValueError("--kv-offload-gib and --kv-disk-path cannot go with --no-enable-prefix-caching")
 
     def _check_adapters(self) -> None:
         if len(self.adapters) < len(self.lora_modules):

@@ -72,7 +72,7 @@ _SCHEDULER = "leave it out; steps are sized to meet --itl-slo-ms, and requests g
 _POOLS = "use `--mode disaggregated`, once for both pools; Twinpool moves the KV itself"
 _NODES = "leave it out; for several nodes, start Twinpool once, with RAY_ADDRESS set"
 _EXPERTS = "leave it out; --tensor-parallel-size divides each expert among the ranks"
-_HOST_MEMORY = "leave it out; weights and KV stay on the device, and a preempted request is recomputed"
+_HOST_MEMORY = "leave it out; weights stay on the device, and --kv-offload-gib sizes the KV in host memory"
 _REQUEST_LIMIT = "leave it out; this limit is fixed, and docs/reliability.md lists it"
 _PROXY = "do this in a proxy in front of Twinpool, and then leave it out"
 _GRAMMARS = "leave it out; structured output is always on, with llguidance"
@@ -182,7 +182,9 @@ OTHER_FLAGS: dict[str, OtherFlag] = {
     "mm_encoder_tp_mode": _only("data", advice="leave it out; each rank has the whole vision encoder"),
     "allowed_local_media_path": _only(advice="leave it out; send a file as a data: URL"),
     "enable_multimodal": _switch(on={}, off={"language_model_only": "true"}),
-    "enable_hierarchical_cache": _switch(on=_HOST_MEMORY),
+    "enable_hierarchical_cache": _switch(on={}),
+    **_each("hicache_ratio hicache_size", _only(advice="use --kv-offload-gib, which is for each worker")),
+    "kv_offloading_backend": _only("native", advice="leave it out; host memory and disk are built in"),
     **_each(
         "max_best_of max_stop_sequences max_top_n_tokens max_logprobs max_client_batch_size payload_limit",
         _only(advice=_REQUEST_LIMIT),

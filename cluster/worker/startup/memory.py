@@ -37,13 +37,15 @@ def measure_memory(
         loaded.weights_bytes, runtime_bytes, activation_bytes, graphs_bytes
     )
     shard_routes = config.links * config.routes_per_link
+    has_host_tier = claimed.platform.is_accelerator and config.engine_config.kv_offload_gib != 0
     return MemoryBudget(
         total=total_bytes,
         weights=int(weights),
         runtime=int(runtime),
         activations=int(activations),
         graphs=int(graphs),
-        links=shard_routes * (PIECE_BYTES + claimed.platform.communicator_bytes),
+        links=shard_routes * (PIECE_BYTES + claimed.platform.communicator_bytes)
+        + has_host_tier * PIECE_BYTES,
         utilization=derivation.utilization(),
         static_fraction=config.engine_config.mem_fraction_static,
     )

@@ -138,10 +138,11 @@ class VisionEncoder:
         skeleton.set_attention(tower, _ATTENTION)
         modules: list[Any] = list(tower.modules())
         for module in modules:
-            if type(module) is nn.Linear:
+            kind = type(module)
+            if kind is nn.Linear:
                 module.forward = self._in_pieces(take_linear(module), module.bias)
                 drop_weight(module)
-            elif type(module) in (nn.Conv2d, nn.Conv3d) and _cuts_patches(module):
+            elif kind in (nn.Conv2d, nn.Conv3d) and _cuts_patches(module):
                 project = self._in_pieces(FloatWeight(module.weight.detach().flatten(1)), module.bias)
                 module.forward = partial(_embed_patches, project, module.kernel_size)
                 drop_weight(module)

@@ -2,13 +2,15 @@
 
 import math
 import sys
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Literal
 
 from engine.scheduling.blocks import BLOCK_SIZE
-from engine.scheduling.kv.groups import KVGroup, SlidingWindowGroup, window_blocks
+from engine.scheduling.kv.groups import Has, KVGroup, SlidingWindowGroup, window_blocks
 from engine.scheduling.kv.layout import Window
 from engine.scheduling.kv.pool import BlockPool
+from engine.scheduling.kv.retention import Retention
 from engine.scheduling.kv.states import StateGroups
 from engine.scheduling.sequence import Sequence
 
@@ -73,20 +75,54 @@ class KVManager:
             indices = range(len(self.groups), len(self.groups) + limits.state_groups)
             self.states = StateGroups(indices, limits.state_blocks, self.pool, self.block_size)
             self._forgetting.append(self.states)
+        self.retention = Retention(self.pool, self.groups, self.block_size, bool(self.states))
+        self.has: Has = self.pool.block_of.__contains__
+
+    def also_find_in(self, host_keys: Container[bytes]) -> None:
+        """Blocks in host memory then count as hits. `allocate` lists them among a sequence's `loads`."""
+        in_pool = self.pool.block_of
+        self.has = lambda key: key in in_pool or key in host_keys
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
 
-    def cached_tokens(self, sequence: Sequence) -> int:
+    def cached_tokens(self, sequence: Sequence, has: Has | None = None) -> int:
         """The longest prefix that is a hit in every group: where computing would start if admitted now."""
-        blocks = self._hit_in_full_groups(sequence)
+        if has is None:
+            if sequence.last_lookup[0] != (state := (self.pool.holdings.changes, len(sequence.tokens))):
+                sequence.last_lookup = (state, self.cached_tokens(sequence, self.has))
+            return sequence.last_lookup[1]
+        blocks = self._hit_in_full_groups(sequence, has)
         while self._forgetting:
             before = blocks
             for group in self._forgetting:
-                blocks = group.longest_hit(sequence, blocks)
+                blocks = group.longest_hit(sequence, blocks, has)
             if blocks == before:
                 break
         return blocks * self.block_size
+
+    def keys_of_hit(self, sequence: Sequence, position: int) -> list[bytes]:
+        """Of every block that is needed to go on from `position`."""
+        keys = self.states.keys(sequence, position) if self.states else []
+        for group in self.groups:
+            keys += group.keys(sequence, group.first_visible_block(position), position // self.block_size)
+        return keys
+
+    def keys_to_probe(self, sequence: Sequence, start: int) -> list[bytes]:
+        """Of the blocks that could lengthen a hit of `start` tokens. Of each snapshot, only the first."""
+        first, end, size = start // self.block_size, self._cacheable_blocks(sequence), self.block_size
+        keys = [key for group in self.groups for key in group.keys(sequence, first, end)]
+        if states := self.states:
+            keys += [states.first_key(sequence, (index + 1) * size) for index in range(first, end)]
+        return keys
+
+    def with_whole_snapshots(self, probed: set[bytes], sequence: Sequence) -> set[bytes]:
+        """The keys that a peer may be taken to have, if it has those."""
+        if not (states := self.states):
+            return probed
+        ends = range(1, self._cacheable_blocks(sequence) + 1)
+        firsts = probed.intersection(states.first_key(sequence, end * self.block_size) for end in ends)
+        return probed.union(*map(states.keys_like, firsts))
 
     def allocate(self, sequence: Sequence, headroom_seqs: int, by_transfer: bool) -> bool:
         """Takes blocks for all of a sequence's known tokens, so that no prompt is stuck half computed.
@@ -94,6 +130,8 @@ class KVManager:
         It fails unless `headroom_seqs` sequences could each still grow by a block. `computed_tokens`
         becomes the position from which KV is missing.
         """
+        if sequence.last_refusal == (state := (self.pool.holdings.changes, self.pool.changes, headroom_seqs)):
+            return False
         length = len(sequence.tokens)
         start = length if by_transfer else self.cached_tokens(sequence)
         if self._limits.kv_admission == "reserve" and not sequence.will_hand_off:
@@ -104,27 +142,39 @@ class KVManager:
         table_length = self.blocks_for(length)
         hits_end = min(start // self.block_size, self._cacheable_blocks(sequence))
 
-        first_blocks, hits, fresh_counts = [], [], []
+        block_of = self.pool.block_of
+        first_blocks, hit_keys, fresh_counts = [], [], []
         for group in self.groups:
             first = group.first_visible_block(start)
-            cached = group.cached_run(sequence, first, hits_end)
+            if by_transfer:  # A link is quicker than host memory.
+                keys = group.run_at_hand(sequence, first, hits_end, block_of.__contains__)
+            else:
+                keys = group.keys(sequence, first, hits_end)
             first_blocks.append(first)
-            hits.append(cached)
-            fresh_counts.append(min(table_length - first, group.max_live_blocks) - len(cached))
-        shared = [block for cached in hits for block in cached]
-        snapshot = self.states.snapshot_at(sequence, start) if self.states and not by_transfer else []
+            hit_keys.append(keys)
+            fresh_counts.append(min(table_length - first, group.max_live_blocks) - len(keys))
+        snapshot_keys = self.states.keys(sequence, start) if self.states and not by_transfer else []
+        all_keys = [key for keys in (*hit_keys, snapshot_keys) for key in keys]
+        shared = [block_of[key] for key in all_keys if key in block_of]
+        to_load = [key for key in all_keys if key not in block_of] if len(shared) < len(all_keys) else []
         live_state_blocks = self.states.blocks_per_state if self.states else 0
-        blocks = self.pool.take(sum(fresh_counts) + live_state_blocks, shared + snapshot, spare)
+        blocks = self.pool.take(len(to_load) + sum(fresh_counts) + live_state_blocks, shared, spare)
         if blocks is None:
+            sequence.last_refusal = state
             return False
 
-        fresh = blocks[len(shared) + len(snapshot) :]
+        sequence.loads = loads = dict(zip(to_load, blocks[len(shared) :], strict=False))
+        fresh = blocks[len(all_keys) :]
+        *hits, snapshot = (
+            [loads[key] if key in loads else block_of[key] for key in keys]
+            for keys in (*hit_keys, snapshot_keys)
+        )
         sequence.block_tables, sequence.cached_blocks = [], []
         for first, cached, count in zip(first_blocks, hits, fresh_counts, strict=True):
             sequence.block_tables.append([0] * first + cached + fresh[:count])
             sequence.cached_blocks.append(first + len(cached))
             del fresh[:count]
-        sequence.first_blocks = first_blocks
+        sequence.first_blocks, sequence.snapshot_keys = first_blocks, snapshot_keys
         sequence.promised_blocks = table_length
         sequence.cached_tokens = min(sequence.cached_blocks, default=0) * self.block_size
         if self.states:
@@ -134,7 +184,16 @@ class KVManager:
         sequence.computed_tokens = sequence.written_tokens = sequence.cached_tokens
         self._update_allocated_tokens(sequence)
         self._update_next_slide(sequence)
+        self.retention.used(sequence)
         return True
+
+    def mark_loaded(self, sequence: Sequence) -> None:
+        for key, block in sequence.loads.items():
+            self.pool.cache_block(block, key)
+        sequence.loads = {}
+        self.retention.cached(sequence, 0, sequence.written_tokens // self.block_size)
+        if sequence.snapshot_keys:
+            self.retention.cached_snapshot(sequence, sequence.written_tokens, sequence.snapshot_keys)
 
     def grow(self, sequence: Sequence, tokens: int) -> None:
         """Lengthens the block tables towards `tokens`, as far as the pool and the windows allow."""
@@ -170,9 +229,13 @@ class KVManager:
         if full_blocks * self.block_size > sequence.written_tokens and self._limits.prefix_caching:
             for group in self.groups:
                 group.cache_blocks(sequence, full_blocks)
+            self.retention.cached(sequence, sequence.written_tokens // self.block_size, full_blocks)
         sequence.written_tokens = written_tokens
         if self.states and sequence.snapshots:
             self.states.mark_written(sequence, written_tokens)
+            if written_tokens in sequence.snapshots:
+                keys = self.states.keys(sequence, written_tokens)
+                self.retention.cached_snapshot(sequence, written_tokens, keys)
         if written_tokens >= sequence.next_slide_tokens:
             self._slide(sequence)
 
@@ -181,17 +244,19 @@ class KVManager:
         tables = list(zip(sequence.block_tables, sequence.first_blocks, strict=True))
         if len(tables) == 1:
             table, first = tables[0]
-            self.pool.release_blocks(table[first:])
+            self.pool.release_blocks(table[first:], sequence.is_expected_back)
         else:
             entries = [(index, table[index]) for table, first in tables for index in range(first, len(table))]
-            self.pool.release_blocks([block for _, block in sorted(entries)])
+            self.pool.release_blocks([block for _, block in sorted(entries)], sequence.is_expected_back)
+        if self._limits.prefix_caching:
+            self.retention.freed(sequence)
         sequence.block_tables, sequence.first_blocks = [], []
         sequence.allocated_tokens = sequence.computed_tokens = 0
 
-    def _hit_in_full_groups(self, sequence: Sequence) -> int:
+    def _hit_in_full_groups(self, sequence: Sequence, has: Has) -> int:
         blocks = self._cacheable_blocks(sequence)
         for group in self._full:
-            blocks = group.longest_hit(sequence, blocks)
+            blocks = group.longest_hit(sequence, blocks, has)
         return blocks
 
     def _room_for_snapshots(self, sequence: Sequence, start: int, spare: int) -> tuple[list[int], list[int]]:
@@ -199,7 +264,7 @@ class KVManager:
         assert self.states
         if not self._limits.prefix_caching:
             return [], []
-        shared_tokens = self._hit_in_full_groups(sequence) * self.block_size if self._full else 0
+        shared_tokens = self._hit_in_full_groups(sequence, self.has) * self.block_size if self._full else 0
         positions = self.states.worth_keeping(sequence, start, shared_tokens)
         blocks = self.pool.take(len(positions) * self.states.blocks_per_state, spare=spare)
         return (positions, blocks) if blocks else ([], [])

@@ -9,12 +9,14 @@ blocks. A chunk reads one and writes the same or the next, so taking a snapshot 
 
 from bisect import bisect_left
 
+from engine.scheduling.kv.groups import Has
 from engine.scheduling.kv.pool import BlockPool
 from engine.scheduling.sequence import Sequence
 
 MOST_STATES = 4  # In one table.
 # A chat's next turn repeats its prompt except for the last few tokens, which open the answer.
 _UNREPEATED_TOKENS = 8
+_INDEX_BYTES = 4
 
 
 class StateGroups:
@@ -25,22 +27,24 @@ class StateGroups:
         self._pool, self._block_size = pool, block_size
         self.blocks_per_state = len(indices) * state_blocks
 
-    def longest_hit(self, sequence: Sequence, max_blocks: int) -> int:
-        """The longest prefix, in blocks, at whose end there is a snapshot."""
-        ends = range(max_blocks, 0, -1)
-        return next((end for end in ends if self.snapshot_at(sequence, end * self._block_size)), 0)
+    def longest_hit(self, sequence: Sequence, max_blocks: int, has: Has) -> int:
+        """The longest prefix, in blocks, at whose end there is a whole snapshot."""
+        for end in range(max_blocks, 0, -1):
+            position = end * self._block_size
+            if has(self.first_key(sequence, position)) and all(map(has, self.keys(sequence, position))):
+                return end
+        return 0
 
-    def snapshot_at(self, sequence: Sequence, position: int) -> list[int]:
-        """The cached blocks of the state after `position` tokens, or none unless all are there."""
-        if not position:
-            return []
-        prefix, blocks = self._prefix_key(sequence, position), []
-        for index in range(self.blocks_per_state):
-            block = self._pool.find(prefix + index.to_bytes(4))
-            if block is None:
-                return []
-            blocks.append(block)
-        return blocks
+    def first_key(self, sequence: Sequence, position: int) -> bytes:
+        return self._prefix_key(sequence, position) + bytes(_INDEX_BYTES)
+
+    def keys(self, sequence: Sequence, position: int) -> list[bytes]:
+        """Of the blocks of the state after `position` tokens."""
+        return self.keys_like(self.first_key(sequence, position)) if position else []
+
+    def keys_like(self, first_key: bytes) -> list[bytes]:
+        prefix = first_key[:-_INDEX_BYTES]
+        return [prefix + index.to_bytes(_INDEX_BYTES) for index in range(self.blocks_per_state)]
 
     def worth_keeping(self, sequence: Sequence, start: int, shared_tokens: int) -> list[int]:
         """The positions for new snapshots: where the prompt leaves an earlier one, and near its end."""
@@ -69,12 +73,11 @@ class StateGroups:
         entry = self.entry_after(sequence, written_tokens)
         tables = [sequence.block_tables[index] for index in self._indices]
         if written_tokens in sequence.snapshots:
-            prefix = self._prefix_key(sequence, written_tokens)
             blocks = [block for table in tables for block in table[entry : entry + self._state_blocks]]
-            for index, block in enumerate(blocks):
-                self._pool.cache_block(block, prefix + index.to_bytes(4))
+            for block, key in zip(blocks, self.keys(sequence, written_tokens), strict=True):
+                self._pool.cache_block(block, key)
         for index, table in zip(self._indices, tables, strict=True):
-            self._pool.release_blocks(table[sequence.first_blocks[index] : entry])
+            self._pool.release_blocks(table[sequence.first_blocks[index] : entry], sequence.is_expected_back)
             sequence.first_blocks[index] = entry
 
     def _prefix_key(self, sequence: Sequence, position: int) -> bytes:

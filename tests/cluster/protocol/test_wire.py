@@ -7,7 +7,15 @@ import pytest
 from cluster.protocol import messages as m
 from cluster.protocol import wire
 from cluster.protocol.gateway import Gateway
-from engine.scheduling.request import LogitsProcessing, PromptScores, Request, Sample, SamplingParams, Token
+from engine.scheduling.request import (
+    LogitsProcessing,
+    PromptScores,
+    Request,
+    Sample,
+    SamplingParams,
+    Tile,
+    Token,
+)
 from kvtransfer import protocol as p
 from tests.support.policy import COST, ready
 
@@ -15,7 +23,10 @@ ABILITIES = ready(sliding_window=16).capacity
 SAMPLING = SamplingParams(
     0.1, 2, 0.3, -(2**63), 0, 0.5, LogitsProcessing(1.0, 2.0, 3.0, (4,), (-5.0,), 6, "é")
 )
-REQUEST = Request((0, 2**31), 3, SAMPLING, (1,), -5, b"\xff", 0, 7, 8, (9,), 2)
+TILE = Tile(4, 1e12, b"\x00", b"\xfe", 2, 1)
+REQUEST = Request(
+    (0, 2**31), 3, SAMPLING, (1,), -5, b"\xff", 0, 1, 7, 8, (9,), 2, (TILE.key,), (TILE,), b"s", (-(2**63),)
+)
 COMMANDS = (
     m.Submit(Request((1,), 1)), m.Submit(REQUEST, 0), m.Reserve(REQUEST, 2), m.Cancel(0), m.ConfirmIdle(1),
     p.Grant(1, 2, (0,)), p.FirstToken(1, 2, 3, 4),
@@ -26,7 +37,7 @@ EVENTS = (
     m.StepTimed(1, 2, 3, 4.5, 0.1), m.Ready(1, 2, "h", 3, "", ABILITIES, 4, 5.0,
     m.Machine("x", None, 1, COST)),
     m.LeaderAddress("h", 1, 2),
-    m.ReservationPreempted(1), m.Starting(), m.Starting("x"),
+    m.Held((-(2**63), 5), (0, 7)), m.ReservationPreempted(1), m.Starting(), m.Starting("x"),
     m.Heartbeat(), m.PrefillProgress(1, 2), m.SpeedReport(1.5, 0.5), m.Leaving(),
     m.PrefillStarted(1), m.ConfirmIdle(1),
     PromptScores(1, 2, (Sample(3, -1.0), Sample(0, failure="x"))),

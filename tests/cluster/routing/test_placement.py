@@ -1,17 +1,22 @@
 """Forecasts, routes and refusals, on a real router."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
 from cluster.protocol.messages import PrefillProgress, SpeedReport, Submit
 from cluster.routing.dispatch import Deliver, Send
 from cluster.routing.placement import PlacementConfig
-from cluster.routing.prefix_index import PrefixIndex, keys_of
+from cluster.routing.prefix_index import PrefixIndex
 from cluster.routing.router import Router
 from cluster.routing.workers import WorkerState
 from cluster.timeline import Timeline
+from engine.distributed.parallel import WHOLE
+from engine.scheduling.kv.holdings import IN_HOST, IN_POOL, ON_DISK, Held
+from engine.scheduling.kv.keys import marks_of, marks_up_to
 from engine.scheduling.request import Request, Sample, Token
+from engine.scheduling.tiers.copies import CopySpeeds, Peer
 from kvtransfer.protocol import Connect, Disconnect, HandoffFailed, LinkUp, Received
 from tests.support.policy import Bench, ready
 
@@ -106,6 +111,36 @@ def test_a_link_that_proves_slow_is_used_less():
     assert placement.estimate.route == "local" and placement.alternative.second_token_s > 1
 
 
+def held(tokens, places):
+    marks = marks_of(Request(tokens, 1), tokens, marks_up_to(len(tokens)))
+    return Held(marks, (places,) * len(marks))
+
+
+def test_it_stays_loads_pulls_or_computes_by_the_predicted_time():
+    rig, text = Rig("colocated colocated"), tuple(range(1025))
+    home, other = rig.router.workers.values()
+
+    def chosen(places, **speeds):
+        for worker in (home, other):
+            worker.ready = replace(worker.ready, peer=Peer((worker.id,), (1,), WHOLE))
+            worker.speed = SpeedReport(
+                copies=CopySpeeds(**{"load_s": 1e-4, "read_s": 1e-3, "pull_s": 2e-3} | speeds)
+            )
+        rig.router.handle(home.id, held(text, places), 0)
+        report = rig.offer(text).report().chosen
+        return report.prefill_worker_id, report.kv_source, report.cached_tokens, report.kv_reason
+
+    assert chosen(IN_POOL | ON_DISK)[:3] == (home.id, "pool", 1024)
+    assert chosen(IN_HOST | ON_DISK)[:3] == (home.id, "host", 1024)
+    assert chosen(ON_DISK)[:3] == (home.id, "disk", 1024)
+    assert chosen(ON_DISK, read_s=1, pull_s=1)[1:] == (
+        "none", 0, "none of its KV is reused, as more would be slower to fetch than to compute",
+    )  # fmt: skip
+    home.queued_prefill_us = 5_000_000
+    assert chosen(IN_POOL | IN_HOST) == (other.id, "peer", 1024, f"its prefix is pulled from {home.id}")
+    assert chosen(0)[:3] == (other.id, "none", 0)
+
+
 def test_a_later_turn_goes_where_its_kv_is_but_not_under_another_salt():
     rig, turn = Rig("colocated " * 12), (5,) * 500
     for _ in range(5):
@@ -113,6 +148,7 @@ def test_a_later_turn_goes_where_its_kv_is_but_not_under_another_salt():
     home = workers(rig.place(turn))[0]
     for _ in range(99):
         rig.token(home)
+    rig.router.handle(home, held(turn + (7,) * 99, IN_POOL), 0)
     rig.token(home, "stop")
     rig.place(10), rig.place(10)
     later = rig.offer(turn + (7,) * 100 + (6,) * 20)
@@ -123,17 +159,15 @@ def test_a_later_turn_goes_where_its_kv_is_but_not_under_another_salt():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_the_index_is_never_over_and_at_most_an_eighth_under_and_forgets_what_was_pushed_out(seed):
+def test_the_index_is_never_over_and_little_under_and_forgets_what_was_pushed_out(seed):
     rng, prefixes = random.Random(seed), PrefixIndex()
-    prefixes.add_worker("w", 50_000)
-    text, shared = tuple(rng.choices(range(99), k=40_000)), rng.randrange(40_000)
-    request = Request(text, 1)
-    prefixes.add("w", keys := keys_of(request, text), len(text))
-    assert keys == keys_of(request, text, keys_of(request, text[:shared]))
-    found = prefixes.cached_tokens("w", keys_of(request, text[:shared] + (100,) * 50))
-    assert shared - max(32, shared / 8) <= found <= shared
-    prefixes.add("w", keys_of(request, (101,) * 50_001), 50_001)
-    assert prefixes.cached_tokens("w", keys) == 0 and len(prefixes._caches["w"].used_at) < 100
+    text, shared = tuple(rng.choices(range(99), k=40_000)), int(40_000 ** rng.random())
+    prefixes.report(report := held(text, IN_POOL))
+    assert report.marks == marks_of(Request(text, 1), text, len(report.marks), held(text[:shared], 0).marks)
+    found = prefixes.depths(held(text[:shared] + (100,) * 300, 0).marks).pool
+    assert shared - min(256, max(32, shared / 8)) <= found <= shared
+    prefixes.report(held(text, 0))
+    assert prefixes.depths(report.marks) == (0, 0, 0) and not prefixes._places
 
 
 def test_only_a_queue_makes_a_request_too_late():

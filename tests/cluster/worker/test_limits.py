@@ -154,7 +154,9 @@ def test_graphs_cover_the_steps_that_can_occur():
 
 
 def test_every_limit_is_logged_with_its_origin():
-    text = "\n".join(derive(80, max_num_seqs=7, mem_fraction_static=0.8)[1].lines())
+    limits, derivation = derive(80, max_num_seqs=7, mem_fraction_static=0.8)
+    derivation.tier_limits(limits, block_bytes=1 << 20, ranks=1, host_bytes=64 << 30)
+    text = "\n".join(derivation.lines())
     for name in {each.name for each in fields(EngineConfig)} - {
         "dtype",
         "quantization",
@@ -166,6 +168,19 @@ def test_every_limit_is_logged_with_its_origin():
         )
     assert re.search("--max-num-seqs +7  given", text)
     assert re.search("--long-prefill-token-threshold +327  derived", text)
+
+
+def test_the_host_tier_is_on_by_default_on_a_gpu_and_stays_within_the_hosts_memory():
+    def host_gib(gpu_gib, **given):
+        limits, derivation = derive(gpu_gib, **given)
+        tiers = derivation.tier_limits(limits, block_bytes=1 << 20, ranks=2, host_bytes=16 << 30)
+        return 2 * tiers.host_blocks / 1024 if tiers else 0
+
+    assert (host_gib(80), host_gib(80, kv_offload_gib=3), host_gib(80, kv_offload_gib=0)) == (16, 3, 0)
+    assert (host_gib(None), host_gib(80, enable_prefix_caching=False)) == (0, 0)
+    assert 0 < host_gib(None, kv_disk_path="kv") <= 4
+    with pytest.raises(SetupError, match=r"--kv-offload-gib 30 is over this worker's 28\.8 GiB"):
+        host_gib(80, kv_offload_gib=30)
 
 
 def test_a_model_with_states_refuses_draft_tokens():

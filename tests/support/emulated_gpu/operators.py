@@ -109,6 +109,10 @@ def _is_cuda(value):
 
 def _host_needs_values(op, args):
     """Whether the operator's result, or its shape, makes the host wait for the device."""
+    if (
+        op.overloadpacket is aten.prod
+    ):  # It does not, but torch compiles it with NVRTC, which is not emulated.
+        return True
     if op is aten.index.Tensor:
         return any(index is not None and index.dtype == torch.bool for index in args[1])
     return not {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}.isdisjoint(op.tags)

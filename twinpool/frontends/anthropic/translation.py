@@ -98,6 +98,8 @@ def count_tokens(model: "Model", validator: Validator, given: bytes) -> Object:
 def _chat_fields(body: CountTokensBody) -> Object:
     messages = _messages(body)
     fields: Object = other_fields(body, _REFUSED) | {"model": body.model, "messages": messages}
+    if isinstance(metadata := fields.get("metadata"), dict) and isinstance(metadata.get("user_id"), str):
+        fields.setdefault("prompt_cache_key", metadata["user_id"][:1024])  # Claude Code's names its session.
     if messages[-1]["role"] == "assistant" and messages[-1]["content"]:
         fields["continue_final_message"] = True
     elif messages[-1] == {"role": "assistant", "content": ""} and len(messages) > 1:

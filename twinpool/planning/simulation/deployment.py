@@ -1,5 +1,6 @@
 """One way to lay out workers, and the limits that each would derive."""
 
+import math
 from dataclasses import dataclass, replace
 
 from cluster.control.layout import Node
@@ -8,6 +9,7 @@ from cluster.protocol.worker_config import EngineConfig
 from cluster.topology import TopologyConfig
 from cluster.worker.limits import Derivation
 from cluster.worker.policy import WorkerLimits
+from engine.distributed.parallel import Shard
 from engine.execution.memory import MemoryBudget
 from engine.scheduling.blocks import BLOCK_SIZE
 from twinpool.planning.profiles.hardware import GPUS_PER_NODE
@@ -20,6 +22,7 @@ class Deployment:
     engine_config: EngineConfig
     early_refusal: bool = False
     prefix_aware: bool = True
+    free_copies: bool = False  # Between tiers and from peers, for an upper bound.
 
     @property
     def gpus(self) -> int:
@@ -67,4 +70,11 @@ def limits_of(profile: Profile, engine_config: EngineConfig, role: Role) -> tupl
     states_bytes = 2 * profile.spec.kv_layout.state_groups * state_blocks * block_bytes
     room = MemoryBudget(pool_bytes + states_bytes, 0, 0, 0, 0, 0, utilization=1.0)
     limits = derivation.worker_limits(step, room, block_bytes, state_blocks)
+    if engine_config.kv_offload_gib or engine_config.kv_disk_path:
+        rank_block_bytes = (
+            block_bytes * Shard(profile.spec, profile.parallel).spec.block_values // profile.spec.block_values
+        )
+        limits = replace(
+            limits, tiers=derivation.tier_limits(limits, rank_block_bytes, profile.parallel.ranks, math.inf)
+        )
     return limits, derivation.max_model_len

@@ -7,12 +7,14 @@ its bytes over the link's speed, and a message takes no time.
 import heapq
 import math
 import random
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import count
 from typing import Any
+
+import numpy as np
 
 from cluster.control.layout import Layout, WorkerSlot, plan_layout
 from cluster.control.role_balancer import RoleBalancer
@@ -29,11 +31,13 @@ from engine.scheduling.blocks import BLOCK_SIZE
 from engine.scheduling.plan import Plan
 from engine.scheduling.request import Request, Sample, Token
 from engine.scheduling.sequence import Sequence
+from engine.scheduling.tiers.copies import Copy, CopySpeeds, Peer
 from kvtransfer.protocol import MIN_LAYER_PIECES, Connect, Disconnect, LinkUp, Transfer, TransferEnded
 from twinpool.bench.report import ATTAINMENT, Slos, Summary, Tally
 from twinpool.bench.workload import Item, Workload
 from twinpool.planning.profiles.profile import Profile
 from twinpool.planning.simulation.activity import Activity
+from twinpool.planning.simulation.copies import SimulatedCopies
 from twinpool.planning.simulation.deployment import Deployment, limits_of
 from twinpool.planning.simulation.fast_forward import FastForwardDecodeRole
 
@@ -41,6 +45,7 @@ _SAMPLE = Sample(0)
 _ONLY_SHOWN = (Status, PrefillStarted)  # The router decides nothing by them.
 _QUICK, _LEARN_EVERY_STEPS = 0.7, 16
 _BLOCKS_PER_REQUEST = 10  # At least, on average. Long requests get larger blocks, which are quicker to count.
+_VERY_LONG = 50_000
 _TICK_S, _CONNECT_S = 0.25, 1.0  # The latter for a link that is made after the start.
 _OWN_TOKENS = 1 << 31  # Ids from here stand for text that no other prompt has.
 
@@ -53,6 +58,7 @@ class _Client:
     last_token_s: float = 0.0
     late_tokens: int = 0
     counted: bool = True  # Not if it came to warm the cluster up.
+    on_end: Callable[[], None] | None = None
 
 
 @dataclass(eq=False)
@@ -88,8 +94,8 @@ class Simulation:
     ) -> None:
         self._activity = activity
         self._profile, self._items, self._exact = profile, workload.items, exact
-        self._router, self._tally, self._rng = Router(), Tally(slos), random.Random(0)
-        self._now_s, self._order = 0.0, count()
+        self._router, self.tally, self._rng = Router(), Tally(slos), random.Random(0)
+        self.now_s, self._order = 0.0, count()
         self._agenda: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
         self._clients: dict[int, _Client] = {}  # By handle.
         self._workers: dict[str, _Worker] = {}
@@ -106,7 +112,8 @@ class Simulation:
             and profile.spec.kv_layout.group_windows == (None,)
         )
         doublings = int(math.log2(max(1, mean_tokens / _BLOCKS_PER_REQUEST / BLOCK_SIZE))) * coarse
-        self._block_size = min(BLOCK_SIZE << doublings, 256)
+        self._block_size = min(BLOCK_SIZE << doublings, 256 if mean_tokens < _VERY_LONG else 512)
+        self._copies, self._free_copies = SimulatedCopies(), deployment.free_copies
         layout = plan_layout(deployment.topology, deployment.nodes, fill=False)
         self._router.placer.config = PlacementConfig(
             ttft_slo_s=(slos.ttft_slo_ms or math.inf) / 1000 - profile.request_s,
@@ -137,16 +144,54 @@ class Simulation:
             self._arrive_at(stretch * item.arrival_s, item)
         for client in self._clients.values():
             client.counted = False
-        items, self._tally = self._items[warm_up:], Tally(self._tally.slos)
+        items, self.tally = self._items[warm_up:], Tally(self.tally.slos)
         most_misses = (1 - ATTAINMENT) * len(items) + 1e-6 if give_up else math.inf
         for item in items:
             self._arrive_at(stretch * item.arrival_s, item)
-            if self._tally.missed > most_misses:
-                self._tally.errors["not simulated"] = len(items) - self._tally.met - self._tally.missed
+            if self.tally.missed > most_misses:
+                self.tally.errors["not simulated"] = len(items) - self.tally.met - self.tally.missed
                 break
         else:
             self._run_until(math.inf)
-        return self._tally.summary(self._now_s - stretch * items[0].arrival_s)
+        return self.tally.summary(self.now_s - stretch * items[0].arrival_s)
+
+    # For a closed loop
+
+    @property
+    def workers(self) -> int:
+        return len(self._workers)
+
+    @property
+    def requests_in_flight(self) -> int:
+        return len(self._clients)
+
+    @property
+    def hit_tokens(self) -> Counter[str]:
+        return sum(
+            (Counter(worker.policy.scheduler.hit_tokens) for worker in self._workers.values()), Counter[str]()
+        )
+
+    def after(self, seconds: float, action: Callable[..., None], *arguments: Any) -> None:
+        self._at(self.now_s + seconds, action, *arguments)
+
+    def run_while(self, condition: Callable[[], bool]) -> None:
+        while condition():
+            self._run_until(self._agenda[0][0])
+
+    def send(
+        self,
+        item: Item,
+        counted: bool = True,
+        on_end: Callable[[], None] | None = None,
+        may_refuse: bool = True,
+    ) -> None:
+        if why_not := self._submit(
+            _Client(item, self.now_s - self._profile.request_s, counted=counted, on_end=on_end), may_refuse
+        ):
+            self.tally.errors[why_not] += counted
+            if on_end:
+                self.after(_TICK_S, on_end)
+        self._settle()
 
     def _add_worker(
         self, slot: WorkerSlot, layout: Layout, engine_config: EngineConfig, profile: Profile
@@ -161,9 +206,19 @@ class Simulation:
         )
         fits = math.inf if any(pool.group_windows) else pool.kv_tokens
         self._max_model_len = min(self._max_model_len, longest, fits)
-        policy = WorkerPolicy(role, replace(limits, pool=pool), profile.cost_model, FastForwardDecodeRole)
+        tiers = limits.tiers if pool.prefix_caching else None
+        tiers = replace(tiers, speeds=CopySpeeds()) if tiers and self._free_copies else tiers
+        tiers = tiers and tiers.with_larger_blocks(self._block_size // BLOCK_SIZE)
+        policy = WorkerPolicy(
+            role, replace(limits, pool=pool, tiers=tiers), profile.cost_model, FastForwardDecodeRole
+        )
         assert isinstance(policy.decode, FastForwardDecodeRole)
         ready = Ready(pool.kv_blocks, longest, "", 0, "", policy.capacity, links)
+        if policy.scheduler.tiers:
+            self._copies.stores[slot.worker_id] = policy.scheduler.tiers
+            ready = replace(
+                ready, peer=Peer((slot.worker_id,), (), profile.parallel), parallel=profile.parallel
+            )
         state = WorkerState(slot.worker_id, slot.initial_role, ready, slot.node.id if slot.node else "")
         streams_s = cache(lambda streams: profile.prices.step_s(streams, streams, 0, 0))
         worker = self._workers[state.id] = _Worker(
@@ -182,17 +237,17 @@ class Simulation:
     def _run_until(self, end_s: float) -> None:
         agenda = self._agenda
         while agenda and agenda[0][0] <= end_s and (self._clients or end_s < math.inf):
-            self._now_s, _, action, arguments = heapq.heappop(agenda)
+            self.now_s, _, action, arguments = heapq.heappop(agenda)
             action(*arguments)
             if self._stirred:
                 self._settle()
 
     def _tick(self) -> None:
         if self._router.placer.config.adaptive:
-            self.balancer.tick(self._now_s)
-        self._router.tick(self._now_s)
+            self.balancer.tick(self.now_s)
+        self._router.tick(self.now_s)
         self._settle()
-        self._at(self._now_s + _TICK_S, self._tick)
+        self._at(self.now_s + _TICK_S, self._tick)
 
     def _settle(self) -> None:
         """Passes messages until none is left, and starts a step wherever there is work and none runs."""
@@ -214,65 +269,69 @@ class Simulation:
 
     def _arrive_at(self, when_s: float, item: Item) -> None:
         self._run_until(when_s)
-        self._now_s = when_s
-        self._arrive(item)
-        self._settle()
+        self.now_s = when_s
+        self.send(item)
 
-    def _arrive(self, item: Item) -> None:
+    def _submit(self, client: _Client, may_refuse: bool) -> str | None:
+        """Returns why not, if it did not."""
+        item = client.item
         if item.input_tokens + item.output_tokens > self._max_model_len:
-            self._tally.errors["longer than the context"] += 1
-            return
-        prompt: list[int] = []
-        for block_id, tokens in item.blocks():
-            prompt += [block_id] * tokens
+            return "longer than the context"
+        prompt = (
+            np.array(item.block_ids, object).repeat(item.block_lengths()).tolist() if item.block_ids else []
+        )
         prompt += [_OWN_TOKENS + next(self._order) % _OWN_TOKENS] * (item.input_tokens - len(prompt))
-        request = Request(tuple(prompt), item.output_tokens)
+        request = Request(tuple(prompt), item.output_tokens, session=item.session.encode())
         placement = self._router.placer.choose(request)
-        if self._refusing and placement and placement.too_late:
+        if self._refusing and may_refuse and placement and placement.too_late:
             self._router.refuse(placement)
-            self._tally.errors["refused"] += 1
-            return
-        handle = self._router.submit(request, Timeline(self._now_s), placement)
-        self._clients[handle] = _Client(item, self._now_s - self._profile.request_s)
+            return "refused"
+        self._clients[self._router.submit(request, Timeline(self.now_s), placement)] = client
+        return None
 
     def _deliver(self, handle: int, token: Token) -> None:
         client = self._clients[handle]
         if client.first_token_s:
-            client.late_tokens += self._tally.add_itl(self._now_s - client.last_token_s)
+            client.late_tokens += self.tally.add_itl(self.now_s - client.last_token_s)
         else:
-            client.first_token_s = self._now_s
-            self._tally.cached_tokens += token.cached_tokens if client.counted else 0
-        client.last_token_s = self._now_s
+            client.first_token_s = self.now_s
+            self.tally.cached_tokens += token.cached_tokens if client.counted else 0
+        client.last_token_s = self.now_s
+        if token.finish_reason and client.on_end:
+            self.after(0.0, client.on_end)
         if token.finish_reason and self._clients.pop(handle).counted:
             item, arrived_s = client.item, client.arrived_s
-            times_s = (client.first_token_s - arrived_s, self._now_s - arrived_s)
-            self._tally.add_request(*times_s, item.input_tokens, item.output_tokens, client.late_tokens)
+            times_s = (client.first_token_s - arrived_s, self.now_s - arrived_s)
+            self.tally.add_request(*times_s, item.input_tokens, item.output_tokens, client.late_tokens)
 
     # Workers
 
     def _command(self, worker: _Worker, command: Command) -> None:
         if isinstance(command, Connect):
-            up_s = self._now_s + self._connect_s
+            up_s = self.now_s + self._connect_s
             self._at(up_s, self._router.handle, worker.state.id, LinkUp(command.link_id), up_s)
         elif not isinstance(command, Disconnect | LeaderAddress | InstallAdapterLayer):
             self._tell(worker, command)
 
     def _tell(self, worker: _Worker, message: Input) -> None:
-        worker.policy.handle(message, self._now_s)
+        worker.policy.handle(message, self.now_s)
         self._stirred[worker] = None
 
     def _flush(self, worker: _Worker) -> None:
         for item in worker.policy.take_outbox():
             if isinstance(item, Transfer):
                 self._transfer(worker, item)
+            elif isinstance(item, Copy):
+                ends_s, ended = self._copies.start(worker.state.id, item, self.now_s)
+                self._at(ends_s, self._tell, worker, ended)
             elif not isinstance(item, _ONLY_SHOWN):
-                self._router.handle(worker.state.id, item, self._now_s)
+                self._router.handle(worker.state.id, item, self.now_s)
 
     def _start_step(self, worker: _Worker) -> None:
         policy, decode = worker.policy, worker.decode
         if self._coast_on(worker):
             return
-        plan = policy.plan(self._now_s)
+        plan = policy.plan(self.now_s)
         sequences = tokens = len(decode.fast_forwarding)
         if not plan and not sequences:
             if (deadline_s := policy.next_deadline_s) and (
@@ -306,7 +365,7 @@ class Simulation:
     def _run_step(self, worker: _Worker, plan: Plan, step_s: float) -> None:
         if self._profile.measured:
             step_s *= self._rng.choice(self._profile.noise)
-        ends_s, free_s = self._now_s, worker.stages_free_s
+        ends_s, free_s = self.now_s, worker.stages_free_s
         for stage in range(len(free_s)):
             free_s[stage] = ends_s = max(ends_s, free_s[stage]) + step_s / len(free_s)
         if self._activity:
@@ -320,7 +379,7 @@ class Simulation:
         policy, decode = worker.policy, worker.decode
         worker.steps -= 1
         if streams := len(decode.fast_forwarding):
-            worker.late_steps += self._tally.add_itl(step_s, streams)
+            worker.late_steps += self.tally.add_itl(step_s, streams)
             worker.state.load_tokens += streams
         if not plan:
             # Far under the ITL SLO, a step's time tells the worker little that the last one's did not.
@@ -331,7 +390,7 @@ class Simulation:
                 self._stirred[worker] = None
             return
         sampled = {chunk.request_id for chunk in plan if chunk.sampling}
-        policy.commit([_SAMPLE] * len(sampled), step_s, self._now_s)
+        policy.commit([_SAMPLE] * len(sampled), step_s, self.now_s)
         for sequence in [each for each in decode.running if each.id in sampled]:
             if not self._exact and len(worker.stages_free_s) == 1 and decode.fast_forward(sequence):
                 self._clients[sequence.request.arrival].late_tokens -= worker.late_steps
@@ -341,7 +400,7 @@ class Simulation:
         client = self._clients[sequence.request.arrival]
         client.late_tokens += worker.late_steps
         if tokens:  # The last of them came with the step that has just ended.
-            client.last_token_s = self._now_s
+            client.last_token_s = self.now_s
         worker.state.load_tokens -= tokens
         self._router.count_tokens(sequence.id, tokens)
 
@@ -365,7 +424,7 @@ class Simulation:
         routes = min(end.profile.parallel.ranks for end in (sender, worker))
         moving_s = size_bytes / (routes * self._profile.link_bytes_per_s)
         for end in (sender, worker):
-            end.port_free_s = max(end.port_free_s, self._now_s) + moving_s
+            end.port_free_s = max(end.port_free_s, self.now_s) + moving_s
         ends_s = max(sender.port_free_s, worker.port_free_s, written_s + moving_s / MIN_LAYER_PIECES)
         self._at(ends_s, self._end_transfer, (sender, worker), TransferEnded(sent.request_id, size_bytes))
 
