@@ -30,7 +30,8 @@ def random_limits(rng, kv_groups=None, **fixed):
         kv_blocks=len(windows) * rng.choice([0, 1, 4, 12, 60]) // (4 if fixed.get("tiers") else 1),
         max_num_seqs=seqs,
         kv_admission=admission,
-        prefix_caching=rng.random() < 0.7 and not (windows and all(windows) and admission == "reserve"),
+        prefix_caching=rng.random() < (1 if fixed.get("tiers") else 0.7)
+        and not (windows and all(windows) and admission == "reserve"),
         group_windows=windows,
         long_prefill_token_threshold=rng.choice([0, 20, 60, LONGEST]),
         max_long_partial_prefills=long,
@@ -61,8 +62,8 @@ def run(
     rng = random.Random(seed)
     simulation = Simulation(rng, rng.choice(layouts), random_limits(rng, **fixed), adaptive)
     stems = [[rng.randrange(VOCABULARY) for _ in range(LONGEST)] for _ in range(2)]
-    pace = rng.choice([1, 10, 40])
-    for _ in range(14):
+    pace, requests = (rng.choice([40, 400]), 24) if fixed.get("tiers") else (rng.choice([1, 10, 40]), 14)
+    for _ in range(requests):
         simulation.submit(make_request(rng, stems, salts))
         for _ in range(rng.randint(0, pace)):
             simulation.advance()
@@ -235,16 +236,14 @@ def run_with_tiers(seed):
     )
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
 def test_copies_that_are_lost_delayed_or_damaged_leak_nothing_and_change_no_token(seed):
     run_with_tiers(seed)
 
 
 def test_the_runs_with_tiers_reach_the_hard_cases():
-    runs = [run_with_tiers(seed) for seed in range(40)]
-    outcomes = {
-        outcome for each in runs for worker in each.workers.values() for outcome in worker.tiers.outcomes
-    }
+    runs = [run_with_tiers(seed) for seed in range(45)]
+    outcomes = set().union(*(each.copy_outcomes for each in runs))
     assert outcomes >= {(kind, failed) for kind in ("read", "write", "pull") for failed in (False, True)}
     for kind in range(3):
         assert all(

@@ -1,6 +1,6 @@
 """A simulated worker's host memory and disk, whose copies are delayed, lost and damaged at random."""
 
-from collections import Counter, deque
+from collections import deque
 
 from engine.scheduling.tiers.copies import CopyEnded
 
@@ -8,13 +8,13 @@ _LANES = {"store": "pool", "load": "pool", "write": "disk", "read": "disk", "pro
 
 
 class SimulatedTiers:
-    def __init__(self, worker, rng, disk, workers):
+    def __init__(self, worker, rng, disk, workers, outcomes):
         """`disk` outlives the worker. It has each key's mark and content."""
         self._worker, self._rng, self.disk, self._workers = worker, rng, disk, workers
         self._store = worker.policy.scheduler.tiers
         self._host = {}  # By slot: its key and content.
         self.lanes = {name: deque() for name in _LANES.values()}
-        self.outcomes = Counter()
+        self.outcomes = outcomes
         for key in list(disk)[self._store.disk.capacity :]:
             del disk[key]
         self._store.restore([(key, mark) for key, (mark, _) in disk.items()])
@@ -32,7 +32,7 @@ class SimulatedTiers:
         failed = [
             index for index in range(len(copy.keys)) if rng.random() < chance or not self._move(copy, index)
         ]
-        self.outcomes[copy.kind, bool(failed)] += 1
+        self.outcomes.add((copy.kind, bool(failed)))
         self._worker.handle(CopyEnded(copy.id, tuple(failed), 1e-4, "it failed" * bool(failed)), now)
 
     def lend(self, key):

@@ -253,6 +253,7 @@ class Simulation:
         self.limits, self.max_links, self.workers = limits, rng.choice([1, 8, 8]), {}
         self.empty_seats = {f"{role}-{n}" for n, role in enumerate(roles)}
         self.disks = defaultdict(dict)  # By worker id.
+        self.copy_outcomes = set()
         self.ends, self.broken = defaultdict(dict), set()  # By link.
         self.requests, self.outputs, self.finished, self.cancelled = {}, defaultdict(list), set(), set()
         self.scores, self.failed, self.paused, self.excused = defaultdict(list), set(), set(), set()
@@ -330,7 +331,9 @@ class Simulation:
         )
         ready = Ready(0, 0, "", 0, "", worker.policy.capacity, self.max_links)
         if self.limits.tiers:
-            worker.tiers = SimulatedTiers(worker, self.rng, self.disks[worker_id], self.workers)
+            worker.tiers = SimulatedTiers(
+                worker, self.rng, self.disks[worker_id], self.workers, self.copy_outcomes
+            )
             ready = replace(ready, peer=Peer((worker_id,), (), WHOLE))
             worker.flush()
         self.router.add_worker(WorkerState(worker_id, role, ready))

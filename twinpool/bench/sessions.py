@@ -1,7 +1,7 @@
 """Agent sessions as a closed loop: a client sends a turn only after the answer before it, and a pause.
 
-A run of N clients has three parts. Each first sends one turn, a few clients at a time, so that the caches
-are as in the middle of a day. Then all run at once, and N requests are not counted. The next are, and a few more end it.
+In a run of N clients, each first sends one turn, a few clients at a time, so that the caches are as in the
+middle of a day. Then all run at once. The first N requests are not counted, and nor are the last few.
 """
 
 import math
@@ -115,7 +115,7 @@ def counted_requests(clients: int, how_many: int | None = None) -> range:
 
 
 def last_request(counted: range) -> int:
-    """The load lasts a little longer than the counted requests come, so that the last of them also meet it."""
+    """The load goes on for a while, so that the last counted requests meet it too."""
     return counted.stop + counted.start // 2
 
 
