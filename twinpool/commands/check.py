@@ -120,6 +120,7 @@ def _as_text(findings: Findings) -> str:
         "model type": findings.model_type,
         "back end": findings.backend,
         "one sequence at a time": ", ".join(findings.unbatched_modules),
+        "images": findings.image_inputs and "served, by an encoder whose weights are not counted here",
         "quantization": findings.quantization,
         "weights, at least" if findings.quantization and findings.served else "weights": _size(
             findings.weight_bytes
