@@ -161,17 +161,20 @@ class Cluster:
         self._fleet.close()
         await self._gateway.stop()
 
-    def refuse_if_late(self, request: Request) -> PlacementReport | None:
-        """Early refusal. If the request would miss the TTFT SLO, counts it and returns its best placement."""
+    def refuse_if_late(self, request: Request, fraction_ahead: float = 1.0) -> PlacementReport | None:
+        """Early refusal. If the request would miss the TTFT SLO, counts it and returns its best placement.
+
+        It would wait for `fraction_ahead` of the queue, and pass the rest.
+        """
         placement = self._router.placer.choose(request)
-        if placement and placement.too_late:
+        if placement and self._router.placer.is_too_late(placement.estimate, fraction_ahead):
             self._router.refuse(placement)
             return placement.report()
         self._screened = (request, placement)
         return None
 
     def generate(
-        self, requests: list[Request], timeout_s: float | None = None, n: int = 1
+        self, requests: list[Request], timeout_s: float | None = None, n: int = 1, turn: int = 0
     ) -> AbstractContextManager[Stream]:
         """Each run of `n` requests has one prompt. Leaving the block cancels them, wherever they are."""
         if self._ended:
@@ -179,7 +182,9 @@ class Cluster:
         if not self._router.adapters.can_serve(requests[0]):
             raise UnservedError("adapter_gone")
         screened, placement = self._screened or (None, None)
-        return self._streams.open(requests, n, timeout_s, placement if screened is requests[0] else None)
+        return self._streams.open(
+            requests, n, timeout_s, placement if screened is requests[0] else None, turn
+        )
 
     def snapshot(self) -> ClusterSnapshot:
         return take_snapshot(self._router, self._supervisor, self._balancer, time.monotonic())

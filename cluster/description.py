@@ -32,6 +32,7 @@ def take_snapshot(
         unplaced_requests=router.unplaced,
         adapters=tuple(router.adapters.by_name),
         adapter_slots=router.adapters.slots,
+        deaths=tuple(supervisor.deaths),
     )
 
 
@@ -57,4 +58,5 @@ def _worker_snapshot(slot_state: SlotState, router: Router) -> WorkerSnapshot:
         role_is_pinned=worker.role_is_pinned,
         queued_prefill_s=worker.queued_prefill_us * worker.speed.chunk_drift / 1e6,
         links=len(router.links.of(worker.id)),
+        generated_tokens=worker.generated_tokens,
     )

@@ -10,7 +10,6 @@ from engine.platforms.accelerators import DeviceName
 
 Mode = Literal["colocated", "disaggregated"]
 Lifecycle = Literal["off", "waiting", "starting", "ready", "draining", "dead"]
-ResumeCause = Literal["death", "drain", "handoff", "quarantine", "slow_client"]
 
 
 @dataclass
@@ -42,6 +41,15 @@ class RoleChange:
 
 
 @dataclass(frozen=True)
+class Death:
+    """The end of a worker that was not drained, or a launch that failed."""
+
+    at_s: float
+    worker_id: str
+    reason: str
+
+
+@dataclass(frozen=True)
 class WorkerSnapshot:
     """A worker slot, and the worker that fills it."""
 
@@ -59,6 +67,7 @@ class WorkerSnapshot:
     role_is_pinned: bool = False
     queued_prefill_s: float = 0.0
     links: int = 0
+    generated_tokens: int = 0
 
     @property
     def pid(self) -> int | None:
@@ -85,6 +94,7 @@ class ClusterSnapshot:
     unplaced_requests: int  # The waiting requests that are on no worker.
     adapters: tuple[str, ...] = ()
     adapter_slots: int = 0
+    deaths: tuple[Death, ...] = ()  # The most recent ones, oldest first.
 
 
 @dataclass(frozen=True)

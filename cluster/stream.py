@@ -68,9 +68,14 @@ class Streams:
 
     @contextmanager
     def open(
-        self, requests: list[Request], n: int, timeout_s: float | None, first_placement: Placement | None
+        self,
+        requests: list[Request],
+        n: int,
+        timeout_s: float | None,
+        first_placement: Placement | None,
+        turn: int,
     ) -> Iterator["Stream"]:
-        stream = Stream(self, requests, n)
+        stream = Stream(self, requests, n, turn)
 
         def end(why: Why) -> None:
             stream.fail(why)
@@ -100,12 +105,12 @@ class Stream:
     find the prompt in the prefix cache, so that they all share one prefill and one hand-off.
     """
 
-    def __init__(self, streams: Streams, requests: list[Request], n: int) -> None:
+    def __init__(self, streams: Streams, requests: list[Request], n: int, turn: int) -> None:
         self._streams, self._router = streams, streams.router
         now_s = time.monotonic()
         self.timelines = [Timeline(now_s) for _ in requests]
         self.handles: dict[int, int] = {}  # By index, of the requests that have been submitted.
-        self._requests, self._n = requests, n
+        self._requests, self._n, self._turn = requests, n, turn
         # Each index comes with the worker that has its prompt's KV, if one is known to.
         self._to_submit: deque[tuple[int, str | None]] = deque()
         self._followers: dict[int, range] = {}  # The choices that wait, by the index of the first.
@@ -128,7 +133,9 @@ class Stream:
             request = self._requests[index]
             if worker_id:
                 placement = self._router.placer.beside_first_choice(request, worker_id)
-            self.handles[index] = handle = self._router.submit(request, self.timelines[index], placement)
+            self.handles[index] = handle = self._router.submit(
+                request, self.timelines[index], placement, self._turn
+            )
             self._streams.by_handle[handle] = (self, index)
             placement, cost = None, cost + _submit_cost(request)
         if self._to_submit and not self._failure:

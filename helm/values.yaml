@@ -73,6 +73,10 @@ secrets:
     value: ""
     existingSecret: ""
 
+# A Secret of your own whose key tenants.yaml is a --tenants-file. A change to it needs no restart.
+# `helm test` then needs secrets.apiKey too.
+tenantsSecret: ""
+
 # Models, compiled kernels and step profiles. Without a claim or a host path, each pod downloads anew.
 modelCache:
   existingClaim: ""
@@ -119,6 +123,12 @@ serviceMonitor:
   enabled: false
   interval: 15s
   labels: {}
+
+# Alerts on what the ServiceMonitor scrapes. docs/runbook.md says what to do about each.
+prometheusRule:
+  enabled: false
+  labels: {}
+  attainment: 0.9  # The share of requests that should meet both SLOs.
 
 grafanaDashboard:
   enabled: false

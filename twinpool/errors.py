@@ -4,13 +4,24 @@ from cluster.errors import Why
 
 
 class RequestError(Exception):
-    """Carries what OpenAI's error object needs. `param` names the field at fault."""
+    """Carries what OpenAI's error object needs. `param` names the field at fault.
+
+    A `detail` may quote the request's text, so the client gets it and the log, which gets `reason`, does not.
+    """
+
+    retry_after_s = 1
 
     def __init__(
-        self, message: str, param: str | None = None, code: str | None = None, status: int = 400
+        self,
+        message: str,
+        param: str | None = None,
+        code: str | None = None,
+        status: int = 400,
+        detail: str = "",
     ) -> None:
-        super().__init__(message)
+        super().__init__(f"{message}: {detail}" if detail else message)
         self.param, self.code, self.status = param, code, status
+        self.reason = f"{message}." if detail else message
 
 
 _UNSERVED: dict[Why, tuple[str, str, int]] = {

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -17,9 +17,11 @@ from engine.models.files import fetch_weights
 from twinpool.serving.adapters import read_named_adapter
 from twinpool.serving.offload import Offloader
 from twinpool.serving.service import Service, ServiceConfig
+from twinpool.serving.tenants import Tenants
 from twinpool.settings.declaration import Settings
 
 if TYPE_CHECKING:
+    from twinpool.observability.tracing import Tracing
     from twinpool.serving.model import Model
 
 log = logging.getLogger("twinpool")
@@ -34,6 +36,8 @@ class Runtime:
     model: "Model"
     launcher: Launcher
     offloader: Offloader
+    tenants: Tenants
+    tracing: "Tracing | None" = None
     weights_id: str | None = None  # None if this node has no weights.
     adapters: dict[str, AdapterWeights] = field(default_factory=dict)  # Those of --lora-modules.
 
@@ -81,7 +85,15 @@ class Runtime:
         for name, weights in self.adapters.items():
             cluster.add_adapter(name, settings.adapters[name], weights)
         refuses_early = for_clients and settings.refuses_early
-        return Service(model, cluster, settings.part(ServiceConfig), refuses_early, self.offloader)
+        return Service(
+            model,
+            cluster,
+            settings.part(ServiceConfig),
+            refuses_early,
+            self.offloader,
+            self.tenants,
+            self.tracing,
+        )
 
 
 def in_ray_job() -> bool:
@@ -94,15 +106,28 @@ def open_runtime(settings: Settings, may_fork: bool = False) -> Iterator[Runtime
 
     `may_fork` is for a command, whose process has not yet used gRPC or Ray.
     """
+    tenants = Tenants(settings.api_key, settings.admin_key, settings.tenants_file)
     with collector.paused():
         from twinpool.serving.model import describe_model  # It imports transformers, which takes seconds.
 
         model = describe_model(settings)
     adapters = {name: read_named_adapter(model, name, source) for name, source in settings.adapters.items()}
-    with closing(Offloader(model, may_fork)) as offloader, closing(_launcher(settings)) as launcher:
+    with (
+        closing(Offloader(model, may_fork)) as offloader,
+        closing(_launcher(settings)) as launcher,
+        _tracing(settings, model) as tracing,
+    ):
         is_dummy = settings.load_format == "dummy"
         weights_id = None if is_dummy else _fetch_weights_id(model, launcher, settings.download_dir)
-        yield Runtime(settings, model, launcher, offloader, weights_id, adapters)
+        yield Runtime(settings, model, launcher, offloader, tenants, tracing, weights_id, adapters)
+
+
+def _tracing(settings: Settings, model: "Model") -> AbstractContextManager["Tracing | None"]:
+    if not settings.otlp_traces_endpoint:
+        return nullcontext()
+    from twinpool.observability.tracing import Tracing  # OpenTelemetry is slow to import.
+
+    return closing(Tracing(settings.otlp_traces_endpoint, settings.otlp_service_name, model.names[0]))
 
 
 def _fetch_weights_id(model: "Model", launcher: Launcher, download_dir: str | None) -> str | None:

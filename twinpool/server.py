@@ -50,7 +50,7 @@ def listen(settings: Settings) -> socket.socket:
     if option := getattr(socket, "TCP_USER_TIMEOUT", None):
         listener.setsockopt(socket.IPPROTO_TCP, option, round(1000 * settings.client_timeout_s))
     raise_file_limit()
-    if not settings.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+    if not settings.needs_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
         log.warning("listening on %s with no --api-key: anyone who can reach it can use the model", host)
     return listener
 
@@ -62,6 +62,7 @@ async def _serve(runtime: Runtime, listener: socket.socket, tls: ssl.SSLContext 
 
     async def work(stack: AsyncExitStack) -> None:
         grpc_port = await open_ports(stack, settings, service, listener, tls)
+        stack.callback(asyncio.create_task(service.last_hour.sample_forever()).cancel)
         await service.cluster.start()
         collector.settle()
         _announce(settings, service, listener, grpc_port)
@@ -153,7 +154,7 @@ def _announce(settings: Settings, service: Service, listener: socket.socket, grp
     fields = {"messages": [{"role": "user", "content": question}]} if chat else {"prompt": question}
     body = shlex.quote(json.dumps({"model": name, **fields, "max_tokens": 64}))
     route = "chat/completions" if chat else "completions"
-    key = ' -H "Authorization: Bearer $KEY"' if settings.api_key else ""
+    key = ' -H "Authorization: Bearer $KEY"' if settings.needs_key else ""
     if defaults := service.model.sampling_defaults:
         log.info(
             "the model's sampling defaults: %s",

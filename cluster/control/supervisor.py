@@ -10,6 +10,7 @@ one takes its slot, unless the cluster has shrunk and the slot is off.
 """
 
 import math
+from collections import deque
 from dataclasses import dataclass, field
 
 from cluster.control.layout import Layout, WorkerSlot
@@ -26,7 +27,7 @@ from cluster.protocol.messages import (
 )
 from cluster.routing.router import Router
 from cluster.routing.workers import WorkerState
-from cluster.snapshot import Lifecycle
+from cluster.snapshot import Death, Lifecycle
 
 MAX_BACK_OFF_S = 60.0
 FIRST_START_ATTEMPTS = 3
@@ -88,6 +89,7 @@ class Supervisor:
         self.layout = Layout("colocated", "no node can hold a worker yet", "cpu", ())
         self.slot_states: dict[str, SlotState] = {}
         self.max_model_len = 0  # The limit by which requests are admitted. The first workers decide it.
+        self.deaths: deque[Death] = deque(maxlen=100)
         self._outbox: list[Launch | End | Notice] = []
         self._roles_started: set[str] = set()
         self._ticked_s: float | None = None
@@ -171,6 +173,8 @@ class Supervisor:
         for worker_id in worker_ids:
             slot_state = self.slot_states[worker_id]
             slot_state.error, slot_state.due_s = reason, now_s
+            if slot_state.state != "draining":
+                self.deaths.append(Death(now_s, worker_id, reason))
             if slot_state.state == "starting":
                 back_off_s = min(2.0 ** min(slot_state.failed_starts, 10), MAX_BACK_OFF_S)
                 slot_state.failed_starts += 1

@@ -15,7 +15,8 @@ from cluster.routing.load import Placement, RequestLoad
 from cluster.routing.placement import Placer
 from cluster.routing.requests import Parked, Placed, RequestTable, TrackedRequest
 from cluster.routing.workers import WorkerState
-from cluster.snapshot import ResumeCause, Totals
+from cluster.snapshot import Totals
+from cluster.timeline import Attempt, Interruption, ResumeCause
 from engine.scheduling.request import PromptScores, Token
 
 
@@ -52,6 +53,7 @@ class Dispatcher:
         self.totals = Totals()
         self.outbox: list[Effect] = []
         self.ids = count(1)  # For handles, request ids and tickets.
+        self.now_s = 0.0  # Of the latest event or tick.
 
     def send(self, worker_id: str, command: Command) -> None:
         if worker_id in self.workers:
@@ -74,6 +76,7 @@ class Dispatcher:
         lender = estimate.reuse.lender.ready.peer if estimate.reuse.lender else None
         self.requests.move(tracked, Placed(RequestLoad(placement), link))
         timeline.workers = tracked.worker_ids
+        timeline.attempts.append(Attempt(estimate.prefill_worker.id, estimate.decode_worker.id))
         if not timeline.placement:
             timeline.placement = placement.report()
             self.placer.arrivals.append(placement)
@@ -91,10 +94,12 @@ class Dispatcher:
         for tracked in sorted(self.requests.waiting_as(Parked), key=lambda each: each.handle):
             self.place(tracked)
 
-    def withdraw(self, tracked: TrackedRequest) -> None:
+    def withdraw(self, tracked: TrackedRequest, cause: Interruption | None = None) -> None:
         """Cancels a placed request on the workers that are still alive, and parks it."""
         placed = tracked.state
         assert isinstance(placed, Placed)
+        attempt = tracked.timeline.attempts[-1]
+        attempt.ended_s, attempt.interrupted_by = self.now_s, cause
         self.leave_link(placed)
         for worker in list(placed.load.tokens_on):
             placed.load.leave(worker)
@@ -106,7 +111,7 @@ class Dispatcher:
         self.totals.transfers_failed += tracked.link is not None
         self.totals.resumes[cause] += 1
         tracked.timeline.resumes += 1
-        self.withdraw(tracked)
+        self.withdraw(tracked, cause)
 
     def evict(self, worker_ids: Collection[str], cause: ResumeCause) -> None:
         for tracked in self.requests.on_workers(worker_ids):

@@ -114,6 +114,12 @@ class Placer:
         lookup = self._look_up(request)
         return Placement(self._estimate(worker, worker, None, lookup), reason, marks=lookup.marks)
 
+    def is_too_late(self, estimate: LatencyEstimate, fraction_ahead: float = 1.0) -> bool:
+        """Whether waiting for that fraction of the queue is what would make it miss the TTFT SLO."""
+        queue_s = fraction_ahead * estimate.queue_s
+        is_queued = queue_s > _NEGLIGIBLE_WAIT * self.config.ttft_slo_s
+        return is_queued and not self._meets_slo(estimate, passed_s=estimate.queue_s - queue_s)
+
     def should_delay_first_token(self, estimate: LatencyEstimate, waited_s: float) -> bool:
         """Whether a hand-off could make the second token late, while the first has time to wait for it."""
         if estimate.link_id is None or not self.config.delays_first_token:
@@ -186,9 +192,9 @@ class Placer:
         sent = length - decode.prefixes.tokens(lookup.marks, IN_POOL) if link else 0
         return estimate_latency(prefill, decode, link, length, reuse, sent, self.output_tokens, tiles)
 
-    def _meets_slo(self, estimate: LatencyEstimate) -> bool:
+    def _meets_slo(self, estimate: LatencyEstimate, passed_s: float = 0.0) -> bool:
         margin = min(max(1.0, self._ttft_drift[estimate.is_long].factor), _MAX_MARGIN)
-        return margin * (estimate.ttft_s + estimate.second_token_s) <= self.config.ttft_slo_s
+        return margin * (estimate.ttft_s - passed_s + estimate.second_token_s) <= self.config.ttft_slo_s
 
     def _has_slack(self, estimate: LatencyEstimate) -> bool:
         return self._meets_slo(estimate) and estimate.fullness < _NEARLY_FULL
@@ -223,9 +229,7 @@ class Placer:
     def _placement(
         self, chosen: LatencyEstimate, alternative: LatencyEstimate | None, lookup: Lookup, reason: str
     ) -> Placement:
-        is_queued = chosen.queue_s > _NEGLIGIBLE_WAIT * self.config.ttft_slo_s
-        too_late = is_queued and not self._meets_slo(chosen)
-        return Placement(chosen, reason, alternative, too_late=too_late, marks=lookup.marks)
+        return Placement(chosen, reason, alternative, too_late=self.is_too_late(chosen), marks=lookup.marks)
 
 
 def _best_of_pool(chosen: LatencyEstimate) -> str:

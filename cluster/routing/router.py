@@ -72,6 +72,7 @@ class Router:
         return running, len(self._requests.by_handle) - running
 
     def tick(self, now_s: float) -> None:
+        self._dispatcher.now_s = now_s
         self.links.reconnect(now_s)
         self._dispatcher.recompute_all_on(self.links.close_retired())
         self._delivery.tick(now_s)
@@ -85,9 +86,11 @@ class Router:
         self.totals.refusals += 1
         self.placer.arrivals.append(placement)
 
-    def submit(self, request: Request, timeline: Timeline, placement: Placement | None = None) -> int:
+    def submit(
+        self, request: Request, timeline: Timeline, placement: Placement | None = None, turn: int = 0
+    ) -> int:
         """Returns the request's handle. A placement that is given must be the placer's latest."""
-        tracked = TrackedRequest(replace(request, arrival=next(self._dispatcher.ids)), timeline)
+        tracked = TrackedRequest(replace(request, turn=turn, arrival=next(self._dispatcher.ids)), timeline)
         self._requests.add(tracked)
         self._dispatcher.place(tracked, placement)
         return tracked.handle
@@ -166,6 +169,7 @@ class Router:
     def handle(self, worker_id: str, event: Event, now_s: float) -> None:
         if not (worker := self.workers.get(worker_id)):
             return
+        self._dispatcher.now_s = now_s
         if isinstance(event, Token):
             if tracked := self._requests.placed.get(event.request_id):
                 self._on_token(worker, tracked, event, now_s)
@@ -191,6 +195,9 @@ class Router:
         load.add_tokens(1)
         tracked.output.append(token.sample.token_id)
         self.totals.tokens[worker.role] += 1
+        worker.generated_tokens += 1
+        if not (attempt := timeline.attempts[-1]).prefilled_s:
+            attempt.prefilled_s = now_s
         # After a hand-off, the decode worker's first token is the request's second.
         first_of_decode_worker = 1 if estimate.link_id is None else 2
         if len(tracked.output) == first_of_decode_worker and not timeline.resumes:
@@ -206,11 +213,13 @@ class Router:
     def _on_progress(self, tracked: TrackedRequest, event: _RequestEvent, now_s: float) -> None:
         """Follows a prefill and its hand-off, and relays the hand-off's messages between its two ends."""
         placed, timeline = _placed(tracked), tracked.timeline
+        attempt = timeline.attempts[-1]
         match event:
             case PrefillProgress(_, tokens):
                 placed.load.prefilled_to(tokens)
             case PrefillStarted():
                 timeline.started_s = timeline.started_s or now_s
+                attempt.started_s = attempt.started_s or now_s
             case PromptScores():
                 self._delivery.prompt_scores(tracked, event)
             case Grant(_, link_id) if link := self.links.get(link_id):
@@ -222,13 +231,14 @@ class Router:
                 placed.link.observe(now_s - placed.prefill_ended_s, len(tracked.request.prompt))
                 placed.load.leave(placed.load.estimate.prefill_worker)
                 timeline.received_s = timeline.received_s or now_s
+                attempt.received_s = now_s
                 self._dispatcher.leave_link(placed)
 
     def _on_failure(self, tracked: TrackedRequest, event: _PlacementFailure) -> None:
         dispatcher = self._dispatcher
         if isinstance(event, ReservationPreempted):
             tracked.timeline.resumes += 1
-            dispatcher.withdraw(tracked)
+            dispatcher.withdraw(tracked, "preemption")
             dispatcher.place(tracked)
         elif tracked.link:
             dispatcher.outbox.append(Notice(f"recomputing a prompt, because {event.reason}"))

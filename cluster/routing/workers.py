@@ -18,6 +18,7 @@ class WorkerState:
     speed: SpeedReport = field(default_factory=SpeedReport)
     prefixes: PrefixIndex = field(default_factory=PrefixIndex)
     step_tokens: int | None = None  # A limit on its steps that have decodes in them.
+    generated_tokens: int = 0
     role_is_pinned: bool = False  # The operator chose it.
     leaving: bool = False
     isolated: bool = False  # Kept for the quarantine's suspects.

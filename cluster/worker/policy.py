@@ -292,8 +292,7 @@ class WorkerPolicy:
 
     def _submit(self, submit: Submit, now_s: float) -> None:
         sequence = Sequence(submit.request, will_hand_off=submit.link_id is not None)
-        if not submit.request.output:
-            self._unstarted.add(sequence.id)
+        self._unstarted.add(sequence.id)
         if self.fetches is None:
             self._queue(sequence)
         else:

@@ -103,6 +103,7 @@ class Request:
     tiles: tuple[Tile, ...] = ()  # In order. Each also has an extra key.
     session: bytes = b""  # A hash of the client's name for its conversation, if it gave one.
     marks: tuple[int, ...] = ()  # From the router, so that a worker need not hash the prompt again.
+    turn: int = 0  # Its place among requests of equal priority, by its tenant's share. Lower goes first.
 
     @property
     def lacks_pixels(self) -> bool:

@@ -5,7 +5,7 @@ import sys
 from engine.scheduling.kv.keys import Marks, extend_keys, marks_of, sha256
 from engine.scheduling.request import FinishReason, Request
 
-PriorityKey = tuple[int, int]  # The request's priority, then its arrival. Lower is served first.
+PriorityKey = tuple[int, int, int]  # The request's priority, its turn and its arrival. Lower is served first.
 
 
 class Sequence:
@@ -49,7 +49,7 @@ class Sequence:
         self.request = request
         self.will_hand_off = will_hand_off  # It decodes on another worker, so needs no room to grow here.
         self.id = request.id
-        self.priority_key: PriorityKey = (request.priority, request.arrival)
+        self.priority_key: PriorityKey = (request.priority, request.turn, request.arrival)
         self.tokens = [*request.prompt, *request.output]
         self.final_length = len(request.prompt) + request.max_tokens
         self.computed_tokens = 0  # Advances when a step is planned.

@@ -83,6 +83,7 @@ securityContext: {{- toYaml .Values.securityContext | nindent 2 }}
 {{- range $key, $instead := dict "host" "service" "port" "service.port" "grpc-port" "service.grpcPort" "shutdown-grace-s" "drainSeconds" "api-key" "secrets.apiKey" "admin-key" "secrets.adminKey" -}}
   {{- if has $key $given }}{{ fail (printf "settings.%s belongs to the chart; use %s" $key $instead) }}{{ end -}}
 {{- end -}}
+{{- if .Values.tenantsSecret }}{{ $_ := set $settings "tenants-file" "/srv/tenants/tenants.yaml" }}{{ end -}}
 {{- /* Left to choose, Twinpool would take the CPU if the GPUs' pods came late. */ -}}
 {{- if and (include "twinpool.hasGpus" .) (not (has "device" $given)) }}{{ $_ := set $settings "device" (include "twinpool.device" .) }}{{ end -}}
 {{- if eq .Values.topology "single-node" -}}

@@ -76,6 +76,9 @@ spec:
         {{- end }}
         {{- if $front }}
         - {name: settings, mountPath: /srv/settings, readOnly: true}
+        {{- if $values.tenantsSecret }}
+        - {name: tenants, mountPath: /srv/tenants, readOnly: true}
+        {{- end }}
         {{- end }}
         {{- range $values.extraVolumeMounts }}
         - {{ toJson . }}
@@ -97,6 +100,9 @@ spec:
     {{- end }}
     {{- if $front }}
     - {name: settings, configMap: {name: {{ $name }}}}
+    {{- with $values.tenantsSecret }}
+    - {name: tenants, secret: {secretName: {{ quote . }}}}
+    {{- end }}
     {{- end }}
     {{- range $values.extraVolumes }}
     - {{ toJson . }}

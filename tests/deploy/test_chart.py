@@ -233,3 +233,12 @@ def test_each_accelerator_gets_its_device_and_its_resources_in_kubernetes_and_ra
         assert "--num-gpus=0 " in container["command"][-1]
         assert """--resources='{"NPU": 2}'""" in container["command"][-1]
         assert json.loads(json.loads(parameters["resources"])) == {"NPU": 2}  # KubeRay's double quoting.
+
+
+def test_only_the_front_end_gets_the_tenants_file():
+    manifests = render({"tenantsSecret": "teams", "topology": "cluster"})
+    settings = yaml.safe_load(manifests["ConfigMap", "demo-twinpool"]["data"]["twinpool.yaml"])
+    assert settings["tenants-file"] == "/srv/tenants/tenants.yaml"
+    volume = {"name": "tenants", "secret": {"secretName": "teams"}}
+    pods = pod_templates(manifests)
+    assert [name for name, pod in pods.items() if volume in pod["spec"].get("volumes", ())] == ["front-end"]

@@ -156,5 +156,9 @@ def test_the_dashboard_asks_for_a_key_follows_the_cluster_and_keeps_text_as_text
         assert "an operator asked" in text("#changes") and "SLO 800 ms" in text("#latencies")
         assert browser.title == "Twinpool" and not browser.find_elements("tag name", "img")
         fetched = browser.execute_script("return performance.getEntriesByType('resource').map(e => e.name)")
-        assert set(fetched) == {f"{auto.url}/v1/cluster"}
+        assert {each.removeprefix(f"{auto.url}/v1/") for each in fetched} == {
+            "cluster",
+            "cluster/history",
+            "requests?kind=recent",
+        }
         assert [each for each in browser.get_log("browser") if each["source"] != "network"] == []

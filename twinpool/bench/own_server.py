@@ -18,6 +18,7 @@ OWN_USE = {
     "port": 0,
     "grpc_port": None,
     "api_key": (),
+    "tenants_file": None,
     "ssl_certfile": None,
     "ssl_keyfile": None,
     "min_workers": None,

@@ -42,7 +42,7 @@ class ImageReader:
                 await self._released.wait()
             for source in sources:
                 image = images[source.key] = await self._process(
-                    source, files.get(source.key), context.tenant
+                    source, files.get(source.key), context.tenant.salt
                 )
                 tokens += sum(tile.tokens for tile in image.tiles)
                 context.tile_bytes += image.size_bytes

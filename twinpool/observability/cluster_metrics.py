@@ -3,18 +3,20 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import get_args
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from cluster.protocol.messages import TIERS
-from cluster.snapshot import ClusterSnapshot, ResumeCause, Totals, WorkerSnapshot
-from cluster.timeline import Route
+from cluster.snapshot import ClusterSnapshot, Totals, WorkerSnapshot
+from cluster.timeline import ResumeCause, Route
 
 
 def cluster_metrics(snapshot: ClusterSnapshot) -> Iterator[Metric]:
     roles = sorted({worker.role for worker in snapshot.workers} | set(snapshot.totals.tokens))
     yield from _worker_gauges(snapshot.workers, roles)
+    yield from _by_worker(snapshot.workers)
     yield from _role_counters(snapshot.totals, roles)
     yield from _router_counters(snapshot.totals)
     yield from _gateway_gauges(snapshot)
@@ -43,6 +45,38 @@ def _worker_gauges(workers: list[WorkerSnapshot], roles: list[str]) -> Iterator[
     for labels, number in Counter((worker.role, worker.state) for worker in workers).items():
         family.add_metric(labels, number)
     yield family
+
+
+def _by_worker(workers: list[WorkerSnapshot]) -> Iterator[Metric]:
+    def family(
+        kind: type[GaugeMetricFamily | CounterMetricFamily],
+        name: str,
+        text: str,
+        value: Callable[[WorkerSnapshot], float],
+    ) -> Metric:
+        metric = kind(f"twinpool_worker_{name}", text, labels=["worker"])
+        for worker in workers:
+            metric.add_metric([worker.id], value(worker))
+        return metric
+
+    gauge, counter = partial(family, GaugeMetricFamily), partial(family, CounterMetricFamily)
+    yield gauge("ready", "1 if it takes requests.", lambda each: each.state == "ready")
+    yield gauge("sequences_running", "Admitted sequences.", lambda each: each.status.running)
+    yield gauge("sequences_waiting", "Queued sequences.", lambda each: each.status.waiting)
+    yield gauge(
+        "prefill_queue_seconds", "Predicted prefill work in its queue.", lambda each: each.queued_prefill_s
+    )
+    yield gauge(
+        "kv_usage_ratio",
+        "Of its KV pool, 0 to 1.",
+        lambda each: each.status.kv_blocks_in_use / max(1, each.kv_blocks_total),
+    )
+    yield counter(
+        "generated_tokens", "Tokens generated since it started.", lambda each: each.generated_tokens
+    )
+    yield counter(
+        "preemptions", "Sequences preempted since it started.", lambda each: each.status.preemptions
+    )
 
 
 def _role_counters(totals: Totals, roles: list[str]) -> Iterator[Metric]:

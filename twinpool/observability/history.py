@@ -1,16 +1,21 @@
-"""Recent requests: where each was placed and why, and its latencies."""
+"""The requests that are kept to be looked at: the most recent, and for longer the slow and the failed."""
 
 import time
 from collections import deque
-from itertools import takewhile
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from itertools import chain, islice, takewhile
+from typing import Any, Literal, NamedTuple
 
-from cluster.timeline import PlacementReport, RoutePrediction, Timeline
 from twinpool.errors import RequestError
+from twinpool.observability.explanation import ms
 from twinpool.serving.admission import RequestContext
+from twinpool.serving.tenants import Tenant
 
 KEPT_CHOICES = 10_000
+KEPT_OF_A_KIND = 1000  # Of the slow, of those that failed, and of those that were refused.
 WINDOW_S = 10.0
+
+Kind = Literal["recent", "slow", "failed", "refused"]
 
 
 class _Latencies(NamedTuple):
@@ -20,29 +25,36 @@ class _Latencies(NamedTuple):
 
 
 class History:
+    """A `viewer` is the tenant whose requests may be seen, or None for an admin, who sees all."""
+
     def __init__(self) -> None:
-        self._calls: deque[tuple[RequestContext, int]] = deque()  # With their choices, oldest first.
-        self._by_id: dict[tuple[bytes, str], RequestContext] = {}
+        self._recent: deque[RequestContext] = deque()  # Those that passed validation, oldest first.
         self._choices = 0
-        self.failures = {"overloaded": 0, "failed": 0}  # Requests that ended with 429, and with 5xx.
+        self._of_kind: dict[Kind, deque[RequestContext]] = {
+            kind: deque(maxlen=KEPT_OF_A_KIND) for kind in ("slow", "failed", "refused")
+        }
+        self._under_way: dict[RequestContext, None] = {}
         self._ended: deque[_Latencies] = deque(maxlen=KEPT_CHOICES)
+        self.failures = {"overloaded": 0, "failed": 0}  # Requests that ended with 429, and with 5xx.
 
-    def add(self, call: RequestContext, choices: int) -> None:
-        self._calls.append((call, choices))
-        self._by_id[call.tenant, call.id] = call
-        self._choices += choices
+    def add(self, call: RequestContext) -> None:
+        self._recent.append(call)
+        self._under_way[call] = None
+        self._choices += call.choice_count
         while self._choices > KEPT_CHOICES:
-            old, size = self._calls.popleft()
-            self._choices -= size
-            if self._by_id.get((old.tenant, old.id)) is old:
-                del self._by_id[old.tenant, old.id]
+            self._choices -= self._recent.popleft().choice_count
 
-    def ended(self, call: RequestContext) -> None:
+    def ended(self, call: RequestContext, ttft_slo_ms: float) -> None:
         call.ended_s = time.monotonic()
-        if call.status == 429:
-            self.failures["overloaded"] += 1
-        elif call.status >= 500:
+        self._under_way.pop(call, None)
+        self.failures["overloaded"] += call.status == 429
+        if call.status >= 500:
             self.failures["failed"] += 1
+            self._of_kind["failed"].append(call)
+        elif call.reason:
+            self._of_kind["refused"].append(call)
+        elif _is_slow(call, call.ended_s, ttft_slo_ms):
+            self._of_kind["slow"].append(call)
         if (ttft_s := call.ttft_s) is not None:
             self._ended.append(_Latencies(call.ended_s, ttft_s, call.longest_itl_s))
 
@@ -51,8 +63,8 @@ class History:
         now_s = time.monotonic()
         recent = list(takewhile(lambda each: each.at_s > now_s - WINDOW_S, reversed(self._ended)))
         ended = len(recent)
-        for call, _ in self._calls:
-            if not call.ended_s and (ttft_s := call.ttft_s) is not None:
+        for call in self._under_way:
+            if (ttft_s := call.ttft_s) is not None:
                 recent.append(_Latencies(now_s, ttft_s, call.longest_itl_s))
         return {
             "window_s": WINDOW_S,
@@ -61,67 +73,37 @@ class History:
             "longest_gap_ms": _percentiles([each.longest_itl_s for each in recent]),
         }
 
-    def explain(self, tenant: bytes, call_id: str) -> dict[str, Any]:
-        """An API key sees only its own requests. Of two with one id, it sees the later."""
-        if not (call := self._by_id.get((tenant, call_id))):
+    def latest(
+        self, kind: Kind, viewer: Tenant | None, count: int, ttft_slo_ms: float
+    ) -> list[RequestContext]:
+        """Newest first. The slow begin with those that are still under way."""
+        calls: Iterable[RequestContext] = reversed(self._recent if kind == "recent" else self._of_kind[kind])
+        if kind == "slow":
+            now_s = time.monotonic()
+            calls = chain((each for each in self._under_way if _is_slow(each, now_s, ttft_slo_ms)), calls)
+        return list(islice((each for each in calls if viewer in (None, each.tenant)), count))
+
+    def find(self, viewer: Tenant | None, call_id: str) -> RequestContext:
+        """By its header's id or its reply's. Of two with one id, it gives the later."""
+        found = [
+            each
+            for each in chain(self._recent, self._under_way, *self._of_kind.values())
+            if (each.id == call_id or each.reply_id == call_id) and viewer in (None, each.tenant)
+        ]
+        if not found:
             message = f"No request {call_id[:200]!r} is known; the last {KEPT_CHOICES} are kept."
             raise RequestError(message, code="request_not_found", status=404)
-        return {
-            "id": call.id,
-            "status": call.status if call.ended_s else None,
-            "prompt_tokens": call.prompt_tokens,
-            "cached_tokens": call.cached_tokens,
-            "completion_tokens": call.completion_tokens,
-            "longest_gap_ms": _ms(call.longest_itl_s),
-            "refusal": call.refusal and _placement(call.refusal),
-            "choices": [*map(_choice, call.timelines)],
-        }
+        return max(found, key=lambda each: each.arrived_s)
+
+
+def _is_slow(call: RequestContext, now_s: float, ttft_slo_ms: float) -> bool:
+    if not call.timelines:
+        return False
+    return call.missed_slo or ms(call.ttft_s or now_s - call.arrived_s) > ttft_slo_ms
 
 
 def _percentiles(times_s: list[float]) -> dict[str, float] | None:
     if not times_s:
         return None
     ordered = sorted(times_s)
-    return {f"p{percent}": _ms(ordered[len(ordered) * percent // 100]) for percent in (50, 90)}
-
-
-def _choice(timeline: Timeline) -> dict[str, Any]:
-    marks = {
-        "queue_ms": timeline.started_s,
-        "ttft_ms": timeline.first_token_s,
-        "transferred_ms": timeline.received_s,
-    }
-    return {
-        "placement": timeline.placement and _placement(timeline.placement),
-        "actual": {name: at_s and _ms(at_s - timeline.arrived_s) for name, at_s in marks.items()},
-        "resumes": timeline.resumes,
-        "last_workers": timeline.workers,
-    }
-
-
-def _placement(placement: PlacementReport) -> dict[str, Any]:
-    return {
-        **_route(placement.chosen),
-        "reason": placement.reason,
-        "other_route": placement.alternative and _route(placement.alternative),
-    }
-
-
-def _route(report: RoutePrediction) -> dict[str, Any]:
-    return {
-        "route": report.route,
-        "prefill_on": report.prefill_worker_id,
-        "decode_on": report.decode_worker_id,
-        "kv_source": report.kv_source,
-        "kv_reason": report.kv_reason,
-        "predicted": {
-            "queue_ms": _ms(report.queue_s),
-            "ttft_ms": _ms(report.ttft_s),
-            "gap_ms": _ms(report.itl_s),
-            "cached_tokens": report.cached_tokens,
-        },
-    }
-
-
-def _ms(seconds: float) -> float:
-    return round(1000 * seconds, 1)
+    return {f"p{percent}": ms(ordered[len(ordered) * percent // 100]) for percent in (50, 90)}

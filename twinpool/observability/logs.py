@@ -33,6 +33,7 @@ def configure(style: Literal["text", "json"] = "text") -> None:
 
 def log_call(call: "RequestContext") -> None:
     fields: dict[str, Any] = {"id": call.id, "route": call.route, "status": call.status, "code": call.code}
+    fields["tenant"] = call.tenant.name or None
     if call.timelines:
         fields |= {
             "prompt_tokens": call.prompt_tokens,
@@ -45,6 +46,9 @@ def log_call(call: "RequestContext") -> None:
         }
     fields["total_ms"] = round(1000 * (time.monotonic() - call.arrived_s), 1)
     text = " ".join(f"{name}={value}" for name, value in fields.items() if value not in (None, ""))
+    if call.reason:  # It can hold a client's own words, so it is quoted.
+        fields["reason"] = call.reason
+        text += f" reason={json.dumps(call.reason)}"
     log.info("request %s", text, extra={"fields": {"message": "request", **fields}})
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
-from prometheus_client.core import HistogramMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from cluster.cluster import Cluster
@@ -26,6 +26,7 @@ class Metrics(Collector):
         # The library's histogram would cost more for each token than routing it does.
         self._itl_counts = [0] * (len(_ITL_BUCKETS_S) + 1)
         self._itl_sum_s = 0.0
+        self.prompt_tokens = self.cached_tokens = 0
 
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"twinpool_{name}", text, labels, registry=registry)
@@ -36,10 +37,11 @@ class Metrics(Collector):
         self._requests = counter(
             "requests", "Requests that have ended. 499 is a client that left.", "route", "status"
         )
-        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of the requests that have ended.")
-        self._cached_tokens = counter(
-            "prefix_cache_hit_tokens", "Prompt tokens that the prefix cache supplied."
+        self._tenant_requests = counter("tenant_requests", "Requests that have ended.", "tenant", "status")
+        self._tenant_tokens = counter(
+            "tenant_tokens", "Tokens of the requests that have ended.", "tenant", "kind"
         )
+        self._tenant_misses = counter("tenant_slo_misses", "Requests that missed an SLO.", "tenant")
         self._slo_requests = counter(
             "slo_requests", "Finished choices, and requests that were refused or failed."
         )
@@ -87,6 +89,7 @@ class Metrics(Collector):
             self._tpot.observe((choice.last_token_s - first_s) / intervals)
         met_ttft = 1000 * (first_s - call.arrived_s) <= self._cluster.ttft_slo_ms
         met_itl = choice.late_tokens <= intervals // 100  # The SLO is for the 99th percentile.
+        call.missed_slo |= not (met_ttft and met_itl)
         self._slo_requests.inc()
         for slo, met in (("ttft", met_ttft), ("itl", met_itl), ("both", met_ttft and met_itl)):
             if met:
@@ -97,12 +100,34 @@ class Metrics(Collector):
         if call.status == 429 or call.status >= 500:
             self._slo_requests.inc()
         if call.timelines:
-            self._prompt_tokens.inc(call.prompt_tokens)
-            self._cached_tokens.inc(call.cached_tokens)
+            self.prompt_tokens += call.prompt_tokens
+            self.cached_tokens += call.cached_tokens
             if call.status == 200:
                 self._duration.observe(time.monotonic() - call.arrived_s)
+        if call.tenant.name:
+            self._count_for_tenant(call.tenant.name, call)
+
+    def _count_for_tenant(self, name: str, call: RequestContext) -> None:
+        self._tenant_requests.labels(name, call.status).inc()
+        if call.timelines:
+            self._tenant_misses.labels(name).inc(call.missed_slo)
+            tokens = {
+                "prompt": call.prompt_tokens,
+                "cached": call.cached_tokens,
+                "completion": call.completion_tokens,
+            }
+            for kind, count in tokens.items():
+                self._tenant_tokens.labels(name, kind).inc(count)
 
     def collect(self) -> Iterator[Metric]:
+        yield CounterMetricFamily(
+            "twinpool_prompt_tokens", "Prompt tokens of the requests that have ended.", self.prompt_tokens
+        )
+        yield CounterMetricFamily(
+            "twinpool_prefix_cache_hit_tokens",
+            "Prompt tokens that the prefix cache supplied.",
+            self.cached_tokens,
+        )
         bounds = [*(str(float(bound)) for bound in _ITL_BUCKETS_S), "+Inf"]
         buckets = list(zip(bounds, accumulate(self._itl_counts), strict=True))
         yield HistogramMetricFamily("twinpool_token_gap_seconds", "ITL.", buckets, self._itl_sum_s)

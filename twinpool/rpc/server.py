@@ -17,7 +17,7 @@ from engine.scheduling.request import Sample
 from twinpool.errors import RequestError
 from twinpool.frontends.openai.translation import translate_plain
 from twinpool.rpc import twinpool_pb2 as proto
-from twinpool.serving.admission import RequestContext, request_id
+from twinpool.serving.admission import RequestContext
 from twinpool.serving.choices import Delta
 from twinpool.serving.options import MAX_BODY_BYTES, MAX_BODY_VALUES
 from twinpool.serving.service import Service, write_off_loop
@@ -95,14 +95,14 @@ async def serving(
 
 class _ReflectionNeedsKey(grpc.aio.ServerInterceptor):
     def __init__(self, service: Service) -> None:
-        self._keys = service.keys
+        self._tenants = service.tenants
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
     ) -> Any:
         try:
             if handler_call_details.method.startswith("/grpc.reflection."):
-                self._keys.tenant(dict(handler_call_details.invocation_metadata).get("authorization"))
+                self._tenants.of_key(dict(handler_call_details.invocation_metadata).get("authorization"))
         except RequestError as error:
             message = str(error)
 
@@ -151,7 +151,7 @@ class _Servicer:
         self, method: str, body: bytes, rpc: Any
     ) -> AsyncIterator[tuple[RequestContext, AsyncGenerator[list[Delta], None]]]:
         service, metadata = self._service, dict(rpc.invocation_metadata())
-        context = RequestContext(f"/{SERVICE_NAME}/{method}", request_id(metadata.get("x-request-id")))
+        context = RequestContext.of_headers(f"/{SERVICE_NAME}/{method}", metadata)
         rpc.set_trailing_metadata([("x-request-id", context.id)])
         try:
             service.authenticate(context, metadata.get("authorization"))

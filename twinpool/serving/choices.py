@@ -59,7 +59,9 @@ class Choice:
     def add(self, token: Token) -> Delta:
         sample, reason = token.sample, token.finish_reason
         if sample.failure:
-            raise RequestError(f"The grammar cannot be followed further: {sample.failure}", code="grammar")
+            raise RequestError(
+                "The grammar cannot be followed further", code="grammar", detail=sample.failure
+            )
         self.tokens += 1
         text = special = ""
         if reason != "stop":

@@ -111,7 +111,7 @@ class Offloader:
         try:
             await pool.run(GRAMMAR_CPU_S, _compile, grammar)
         except ValueError as error:
-            raise RequestError(f"{param} cannot be enforced: {error}", param) from None
+            raise RequestError(f"{param} cannot be enforced", param, detail=str(error)) from None
         except SandboxEndedError:
             message = (
                 f"{param} is nested too deeply, or takes over {GRAMMAR_CPU_S:g} s or {self._memory} "

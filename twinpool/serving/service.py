@@ -17,13 +17,17 @@ from twinpool.images.sources import ImagesUnreadError, ProcessedImage
 from twinpool.observability import logs
 from twinpool.observability.cluster_json import cluster_json
 from twinpool.observability.history import History
+from twinpool.observability.last_hour import LastHour
 from twinpool.observability.metrics import Metrics
-from twinpool.serving.admission import ApiKeys, ConcurrencyLimiter, RequestContext
+from twinpool.serving.admission import ConcurrencyLimiter, RequestContext
 from twinpool.serving.choices import Delta, new_choices
+from twinpool.serving.fairness import ASSUMED_OUTPUT_TOKENS, FairQueue, cost_of
 from twinpool.serving.offload import Offloader
+from twinpool.serving.tenants import Tenants
 from twinpool.serving.validation import Translation, ValidatedRequest, Validator
 
 if TYPE_CHECKING:
+    from twinpool.observability.tracing import Tracing
     from twinpool.serving.model import Model
 
 _INLINE_TOKENS = 100  # A reply of fewer is written faster than a thread wakes.
@@ -37,8 +41,6 @@ Translate = Callable[["Model", Validator, bytes], Translation[_ReplyOptions]]
 
 @dataclass(frozen=True)
 class ServiceConfig:
-    api_key: tuple[str, ...]
-    admin_key: tuple[str, ...]
     max_concurrent_requests: int
     max_input_tokens: int | None
     request_timeout_s: float | None
@@ -49,7 +51,6 @@ class ServiceConfig:
 def internal_error(context: RequestContext, error: Exception) -> RequestError:
     """Logs a failure of Twinpool's own, and returns what to tell the client."""
     logs.log_defect(context, error)
-    context.status = 500
     return RequestError("The server failed; its log has the cause.", status=500)
 
 
@@ -68,16 +69,21 @@ class Service:
         service_config: ServiceConfig,
         refuses_early: bool,
         offloader: Offloader,
+        tenants: Tenants,
+        tracing: "Tracing | None" = None,
     ) -> None:
         self.model = model
         self.cluster = cluster
         self.service_config = service_config
         self.offloader = offloader
-        self.keys = ApiKeys(service_config.api_key, service_config.admin_key)
+        self.tenants = tenants
         self.limiter = ConcurrencyLimiter(service_config.max_concurrent_requests)
         self._images = ImageReader(offloader, self.limiter, service_config.allowed_media_domains)
         self.metrics = Metrics(cluster)
         self.history = History()
+        self.last_hour = LastHour(cluster, self.history, self.metrics)
+        self._fair_queue = FairQueue()
+        self._tracing = tracing
         self._refuses_early = refuses_early
 
     @property
@@ -110,11 +116,16 @@ class Service:
         self, context: RequestContext, authorization: str | None, api_key: str | None = None
     ) -> None:
         try:
-            context.tenant = self.keys.tenant(authorization, api_key)
+            context.tenant = self.tenants.of_key(authorization, api_key)
         except RequestError as error:
-            context.status, context.code = error.status, error.code
-            self._record_end(context)
+            self.record_refusal(context, error)
             raise
+
+    def record_refusal(self, context: RequestContext, error: RequestError) -> None:
+        """For a request that was not admitted. One that was is recorded when it leaves `admit`."""
+        if not context.ended_s:
+            context.fail(error)
+            self._record_end(context)
 
     @contextmanager
     def admit(self, context: RequestContext, size_bytes: int = 0) -> Iterator[None]:
@@ -126,17 +137,19 @@ class Service:
         try:
             if why := self.cluster.refusal:
                 raise unserved(why)
-            self.limiter.require_room(1)
+            self.limiter.require_room(context.tenant, 1)
+            context.tenant.require_tokens(time.monotonic())
             self.limiter.acquire_bytes(context, size_bytes)
             yield
             context.status = 200
         except RequestError as error:
-            context.status, context.code = error.status, error.code
+            context.fail(error)
             raise
         except ConnectionError:
             raise
         except Exception as error:
-            raise internal_error(context, error) from None
+            context.fail(failure := internal_error(context, error))
+            raise failure from None
         finally:
             self.limiter.release(context)
             self._images.release(context)
@@ -165,7 +178,8 @@ class Service:
         self, context: RequestContext, translate: Translate[_ReplyOptions], body: bytes
     ) -> tuple[ValidatedRequest, _ReplyOptions]:
         """Translates and validates a body. Every refusal comes from here, before a reply has begun."""
-        check = partial(_check, translate, context.tenant)
+        tenant = context.tenant
+        check = partial(_check, translate, tenant.salt, tenant.config.highest_priority)
         (validated, reply_options, grammar, grammar_param), images = await self.read(context, check, body)
         validated = validated.with_pixels(images) if images else validated
         self.limiter.acquire_choices(context, len(validated.requests) - context.choice_count)
@@ -175,9 +189,11 @@ class Service:
         context.prompt_tokens = sum(len(each.prompt) for each in validated.requests[:: validated.n])
         context.adapter = validated.adapter.name if validated.adapter else None
         context.has_prompt_logprobs = validated.options.prompt_logprobs is not None
-        self.history.add(context, len(validated.requests))
+        tenant.require_tokens(time.monotonic())  # Its other requests may have spent them meanwhile.
+        self.history.add(context)
         if self._refuses_early and validated.requests[0].priority >= 0:  # Urgent ones skip the queue.
             self._refuse_if_late(context, validated.requests[0])
+        tenant.spend(context.prompt_tokens, time.monotonic())
         return validated, reply_options
 
     async def generate(
@@ -188,8 +204,10 @@ class Service:
         choices = new_choices(self.model, validated)
         unfinished = len(choices)
         left_s = self._time_left_s(context, validated.options.timeout_s)
+        output_tokens = sum(min(each.max_tokens, ASSUMED_OUTPUT_TOKENS) for each in validated.requests)
+        ticket = self._fair_queue.enter(context.tenant, cost_of(context.prompt_tokens, output_tokens))
         try:
-            with self.cluster.generate(validated.requests, left_s, validated.n) as stream:
+            with self.cluster.generate(validated.requests, left_s, validated.n, ticket.turn) as stream:
                 context.timelines = stream.timelines
                 while unfinished:
                     items = await stream.read()
@@ -209,11 +227,18 @@ class Service:
                             unfinished -= 1
                             stream.cancel(index)
                             metrics.choice_ended(context, choice, stream.timelines[index])
+                    if not context.completion_tokens:
+                        self._fair_queue.stop_waiting(ticket)
                     context.completion_tokens += len(deltas)
+                    context.tenant.spend(len(deltas), now_s)
                     if deltas:
                         yield deltas
         except UnservedError as error:
             raise unserved(error.why) from None
+        finally:
+            has_begun = any(each.started_s for each in context.timelines)
+            computed = context.prompt_tokens - context.cached_tokens if has_begun else 0
+            self._fair_queue.leave(ticket, cost_of(computed, context.completion_tokens))
 
     def _time_left_s(self, context: RequestContext, timeout_s: float | None) -> float | None:
         limits = [limit for limit in (timeout_s, self.service_config.request_timeout_s) if limit]
@@ -229,7 +254,7 @@ class Service:
 
     def _refuse_if_late(self, context: RequestContext, request: Request) -> None:
         """Refuses a request that would miss the TTFT SLO, while a stream can still be given a status."""
-        if placement := self.cluster.refuse_if_late(request):
+        if placement := self.cluster.refuse_if_late(request, self._fair_queue.fraction_ahead(context.tenant)):
             context.refusal = placement
             message = (
                 "The server is overloaded: the first token would take "
@@ -239,14 +264,21 @@ class Service:
             raise RequestError(message, code="overloaded", status=429)
 
     def _record_end(self, context: RequestContext) -> None:
-        self.history.ended(context)
+        self.history.ended(context, self.cluster.ttft_slo_ms)
         self.metrics.call_ended(context)
+        if self._tracing and context.route:
+            self._tracing.record(context)
         if self.service_config.log_requests:
             logs.log_call(context)
 
 
 def _check(
-    translate: Translate[_ReplyOptions], tenant: bytes, validator: Validator, model: "Model", body: bytes
+    translate: Translate[_ReplyOptions],
+    salt: bytes,
+    highest_priority: int,
+    validator: Validator,
+    model: "Model",
+    body: bytes,
 ) -> tuple[ValidatedRequest, _ReplyOptions, str, str]:
     """Translates and validates a body, and also returns its grammar and the field that asked for that.
 
@@ -254,4 +286,5 @@ def _check(
     """
     translation = translate(model, validator, body)
     request = translation.request
-    return validator.check(request, tenant), translation.reply_options, request.grammar, request.grammar_param
+    validated = validator.check(request, salt, highest_priority)
+    return validated, translation.reply_options, request.grammar, request.grammar_param

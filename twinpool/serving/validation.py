@@ -75,7 +75,8 @@ class Validator:
         default_factory=dict
     )  # The request's, by their sources' keys.
 
-    def check(self, request: GenerationRequest, tenant: bytes) -> ValidatedRequest:
+    def check(self, request: GenerationRequest, tenant: bytes, highest_priority: int = 0) -> ValidatedRequest:
+        """A `priority` that is more urgent than the tenant may ask for is lowered, and not refused."""
         unset = {
             name: value
             for name, value in self.sampling_defaults.items()
@@ -112,7 +113,7 @@ class Validator:
                 tuple(prompt),
                 self._max_tokens(prompt, request),
                 stop_token_ids=stop_token_ids,
-                priority=options.priority or 0,
+                priority=max(options.priority or 0, highest_priority),
                 cache_salt=salt,
                 prompt_logprobs=options.prompt_logprobs,
                 adapter_slot=adapter.slot if adapter else 0,

@@ -10,6 +10,7 @@ from cluster.topology import TopologyConfig
 from twinpool.settings.value_types import (
     UNSET_IF_AUTO,
     WITH_MULTIPLES,
+    CollectorUrl,
     Count,
     Fraction,
     Hosts,
@@ -177,6 +178,10 @@ class Settings(BaseModel):
         "Also read from TWINPOOL_ADMIN_KEY.",
         "nobody may", secret=True,
     )] = ()
+    tenants_file: Annotated[Text | None, About(
+        _SERVER, "A YAML file of named tenants, with their keys, limits and shares. It is read again when it "
+        "changes.", "each --api-key is a tenant with no limits",
+    )] = None
     served_model_name: Annotated[Names, About(
         _SERVER, "What requests call the model. Replies use the first name.", "MODEL",
     )] = ()
@@ -191,6 +196,13 @@ class Settings(BaseModel):
     log_requests: Annotated[bool, About(
         _SERVER, "Log each request, without its text.", "on", also=("enable_log_requests",),
     )] = True
+    otlp_traces_endpoint: Annotated[CollectorUrl | None, About(
+        _SERVER, "An OpenTelemetry collector that gets a trace for each request: HOST:4317 for gRPC, or "
+        "http://HOST:4318/v1/traces.", "no traces", also=("otlp_endpoint",),
+    )] = None
+    otlp_service_name: Annotated[Text | None, About(
+        _SERVER, "The service's name in those traces.", "OTEL_SERVICE_NAME, or twinpool",
+    )] = None
 
     chat_template: Annotated[Text | None, About(
         _TEXT, "A Jinja file, or the template's own text.", "the tokenizer's",
@@ -507,6 +519,10 @@ class Settings(BaseModel):
         low, high = getattr(self, smaller), getattr(self, larger)
         if low and high and low + spare > high:
             raise ValueError(f"{flag(smaller)} {low} is too large for {flag(larger)} {high}: {why}")
+
+    @property
+    def needs_key(self) -> bool:
+        return bool(self.api_key or self.tenants_file)
 
     def part(self, cls: type[_Part]) -> _Part:
         """The settings that a component uses, as its own small dataclass."""

@@ -76,7 +76,6 @@ _HOST_MEMORY = "leave it out; weights stay on the device, and --kv-offload-gib s
 _REQUEST_LIMIT = "leave it out; this limit is fixed, and docs/reliability.md lists it"
 _PROXY = "do this in a proxy in front of Twinpool, and then leave it out"
 _GRAMMARS = "leave it out; structured output is always on, with llguidance"
-_TRACING = "leave it out; tracing is not supported, and GET /v1/requests/ID has a request's timeline"
 _NO_STATS = "leave it out; figures are at /metrics and /dashboard, and are not logged or sent anywhere"
 
 OTHER_FLAGS: dict[str, OtherFlag] = {
@@ -86,7 +85,7 @@ OTHER_FLAGS: dict[str, OtherFlag] = {
         "enable_prompt_tokens_details enable_request_id_headers enable_mixed_chunk async_scheduling "
         "disable_log_stats disable_uvicorn_access_log disable_custom_all_reduce disable_cascade_attn "
         "disable_frontend_multiprocessing disable_usage_stats language_model_only use_v2_block_manager "
-        "enable_priority_scheduling",
+        "enable_priority_scheduling enable_trace",
         _ALREADY,
     ),
     **_each("allowed_methods allowed_headers max_cpu_loras", _ANY_VALUE),
@@ -192,7 +191,6 @@ OTHER_FLAGS: dict[str, OtherFlag] = {
     **_each("validation_workers tokenizer_worker_num", _only(advice="leave it out; it is derived")),
     **_each("ssl_ca_certs ssl_cert_reqs middleware", _only(advice=_PROXY)),
     "allow_credentials": _switch(on="leave it out; keys go in a header, and no cookie is read"),
-    **_each("otlp_traces_endpoint otlp_endpoint otlp_service_name", _only(advice=_TRACING)),
     "prometheus_port": _only(advice="leave it out; /metrics is on --port"),
     "max_log_len": _only(advice="leave it out; no prompt is logged"),
 }  # fmt: skip

@@ -76,6 +76,13 @@ def _as_host(text: str) -> str:
     return text.lower()
 
 
+def _as_collector_url(text: str) -> str:
+    url = urlsplit(text := text if "://" in text else f"grpc://{text}")
+    if url.scheme not in ("grpc", "http", "https") or not url.hostname or url.port == 0:
+        raise ValueError("it should be HOST:PORT, or a URL that begins with grpc, http or https")
+    return text
+
+
 def _as_modality_limits(given: Any) -> Any:
     """vLLM takes JSON, in which a limit may be an object with a `count`, and once took image=4,video=0."""
     if isinstance(given, str):
@@ -128,6 +135,7 @@ Positive = Annotated[float, Field(gt=0, le=1e8)]
 Fraction = Annotated[float, Field(gt=0, le=1)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 JsonObject = Annotated[dict[str, Any], _on_text(_parse_json)]
+CollectorUrl = Annotated[str, AfterValidator(_as_collector_url)]
 PathPrefix = Annotated[str, AfterValidator(_as_path_prefix)]
 
 _Item = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]

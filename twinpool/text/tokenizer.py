@@ -111,7 +111,7 @@ class Tokenizer:
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             raise RequestError(
-                f"The model's chat template refused the messages: {first_line(error)}", "messages"
+                "The model's chat template refused the messages", "messages", detail=first_line(error)
             ) from error
         return str(texts[0])
 

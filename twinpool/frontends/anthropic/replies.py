@@ -47,8 +47,9 @@ class MessageReply(BlockWriter):
         super().__init__(options.chat)
         self._context = context
         self._options = options
+        context.reply_id = new_id("msg")
         self._head = {
-            "id": new_id("msg"),
+            "id": context.reply_id,
             "type": "message",
             "role": "assistant",
             "model": context.adapter or model.names[0],

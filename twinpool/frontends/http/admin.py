@@ -36,7 +36,7 @@ def routes(service: Service, client_timeout_s: float) -> list[tuple[str, str, Ha
 
     def route(change: Callable[[web.Request], Awaitable[None]]) -> Handler:
         async def handle(request: web.Request) -> web.Response:
-            service.keys.require_admin(request.headers.get("Authorization"))
+            service.tenants.require_admin(request.headers.get("Authorization"))
             if why := cluster.refusal:
                 raise unserved(why)
             try:

@@ -3,11 +3,9 @@
 import time
 from collections.abc import Callable
 from functools import partial
-from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic_core import to_json
 
 from twinpool import __version__
@@ -15,7 +13,7 @@ from twinpool.errors import unserved
 from twinpool.frontends import tgi
 from twinpool.frontends.anthropic.bodies import CountTokensBody, MessagesBody
 from twinpool.frontends.anthropic.translation import count_tokens
-from twinpool.frontends.http import admin, openapi
+from twinpool.frontends.http import admin, monitoring, openapi
 from twinpool.frontends.http.exchange import (
     ANTHROPIC,
     OPENAI,
@@ -25,7 +23,6 @@ from twinpool.frontends.http.exchange import (
     Handler,
     Handlers,
     json_response,
-    request_context,
 )
 from twinpool.frontends.openai.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from twinpool.frontends.openai.responses.bodies import ResponsesBody
@@ -41,8 +38,6 @@ if TYPE_CHECKING:
     from twinpool.serving.model import Model
 
 _Direct = Callable[["Model", Validator, bytes], Any]  # From a body straight to its reply.
-
-_PAGE_POLICY = "default-src 'unsafe-inline'; connect-src 'self'; img-src data:"  # Nothing from elsewhere.
 
 
 def build_app(service: Service, client_timeout_s: float, root_path: str = "") -> web.Application:
@@ -74,18 +69,6 @@ def build_app(service: Service, client_timeout_s: float, root_path: str = "") ->
         require_model(service.model, service.validator, name := request.match_info["name"])
         return json_response(model_card(name))
 
-    async def cluster(request: web.Request) -> web.Response:
-        return json_response(service.describe())
-
-    async def explain(request: web.Request) -> web.Response:
-        return json_response(service.history.explain(request_context().tenant, request.match_info["id"]))
-
-    async def dashboard(request: web.Request) -> web.Response:
-        text = files("twinpool.frontends.http").joinpath("dashboard.html").read_text("utf-8")
-        return web.Response(
-            text=text, content_type="text/html", headers={"Content-Security-Policy": _PAGE_POLICY}
-        )
-
     async def health(request: web.Request) -> web.Response:
         if not service.cluster.serving:
             raise unserved(service.cluster.refusal or "starting")
@@ -93,9 +76,6 @@ def build_app(service: Service, client_timeout_s: float, root_path: str = "") ->
 
     async def version(request: web.Request) -> web.Response:
         return json_response({"version": __version__})
-
-    async def metrics(request: web.Request) -> web.Response:
-        return web.Response(body=service.metrics.text(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     async def tokenizer_info(request: web.Request) -> web.Response:
         return json_response(service.model.tokenizer.describe())
@@ -141,10 +121,8 @@ def build_app(service: Service, client_timeout_s: float, root_path: str = "") ->
     get("/ping", "The same as /health, as SageMaker asks for it", health)
     app.router.add_post("/ping", health)
     get("/version", "Twinpool's version", version)
-    get("/metrics", "Prometheus metrics", metrics)
-    get("/v1/cluster", "The workers and the KV transfers", cluster)
-    get("/v1/requests/{id:.+}", "Where a request was placed, why, and its times", explain)
-    get("/dashboard", "The cluster as a live page", dashboard)
+    for path, summary, handler in monitoring.routes(service):
+        get(path, summary, handler)
     for path, summary, handler, body in admin.routes(service, client_timeout_s):
         app.router.add_post(path, handler)
         operations.append(openapi.Operation("post", path, summary, body))

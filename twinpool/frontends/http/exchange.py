@@ -13,7 +13,7 @@ from pydantic_core import to_json
 from twinpool.errors import RequestError
 from twinpool.frontends.anthropic import replies as anthropic
 from twinpool.frontends.openai import replies as openai
-from twinpool.serving.admission import RequestContext, request_id
+from twinpool.serving.admission import RequestContext
 from twinpool.serving.options import MAX_BODY_BYTES
 from twinpool.serving.service import Service, internal_error
 
@@ -102,9 +102,7 @@ class Handlers:
     async def middleware(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         """Checks the key and turns errors into replies, for every route and every path that has none."""
         resource, headers = request.match_info.route.resource, request.headers
-        context = RequestContext(
-            resource.canonical if resource else "", request_id(headers.get("X-Request-Id"))
-        )
+        context = RequestContext.of_headers(resource.canonical if resource else "", headers)
         _CONTEXT.set(context)
         api_format = self._format(request)
         try:
@@ -113,16 +111,16 @@ class Handlers:
                 self._service.authenticate(context, headers.get("Authorization"), headers.get("X-Api-Key"))
             response = await handler(request)
         except RequestError as error:
-            response = _error_response(api_format, error)
+            response = self._refuse(api_format, error)
         except web.HTTPException as error:
             message = f"{request.method} {request.path[:200]}: {error.text}"
-            response = _error_response(api_format, RequestError(message, status=error.status))
+            response = self._refuse(api_format, RequestError(message, status=error.status))
             if "Allow" in error.headers:
                 response.headers["Allow"] = error.headers["Allow"]
         except ConnectionError:
             raise
         except Exception as error:
-            response = _error_response(api_format, internal_error(context, error))
+            response = self._refuse(api_format, internal_error(context, error))
         if not response.prepared:
             response.headers.update(dict.fromkeys(api_format.request_id_headers, context.id))
         return response
@@ -164,6 +162,12 @@ class Handlers:
 
         return handle
 
+    def _refuse(self, api_format: ApiFormat, error: RequestError) -> web.Response:
+        context = _CONTEXT.get()
+        if context.route not in OPEN_PATHS:  # A probe's 503 is an answer, and no refusal.
+            self._service.record_refusal(context, error)
+        return _error_response(api_format, error)
+
     def _format(self, request: web.Request) -> ApiFormat:
         """On a shared or unknown route, Anthropic's clients are known by their header."""
         default = ANTHROPIC if "Anthropic-Version" in request.headers else OPENAI
@@ -194,7 +198,7 @@ def _error_response(api_format: ApiFormat, error: RequestError) -> web.Response:
     status, body = api_format.error(error)
     response = json_response(body, status)
     if status in (429, 503):
-        response.headers["Retry-After"] = "1"
+        response.headers["Retry-After"] = str(error.retry_after_s)
     elif status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     elif error.code in ("worker_killed", "deadline_exceeded"):

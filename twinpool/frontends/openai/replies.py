@@ -63,8 +63,9 @@ class Reply(ABC):
         self._context, self._logprobs, self._tokens = context, logprobs, 0
         self._with_ids, self._prompt_logprobs = reply_options.token_ids, reply_options.prompt_logprobs
         self.streamed = reply_options.stream
+        context.reply_id = f"{self._id_prefix}-{uuid.uuid4().hex}"
         self._head = {
-            "id": f"{self._id_prefix}-{uuid.uuid4().hex}",
+            "id": context.reply_id,
             "object": self._chunk_object if reply_options.stream else self._whole_object,
             "created": int(time.time()),
             "model": model,

@@ -21,8 +21,9 @@ class ResponseReply(BlockWriter):
         super().__init__(options.chat)
         self._context = context
         self._namespaced = options.namespaced
+        context.reply_id = new_id("resp")
         self._head = {
-            "id": new_id("resp"),
+            "id": context.reply_id,
             "object": "response",
             "created_at": int(time.time()),
             "model": context.adapter or model.names[0],
