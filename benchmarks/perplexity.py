@@ -1,6 +1,9 @@
 """What narrower weights and arithmetic cost in perplexity, on the prose of this project's manual.
 
-python -m benchmarks.perplexity MODEL
+python -m benchmarks.perplexity MODEL [FILE]
+
+It scores the second half of each window, as llama.cpp does. FILE gets the text, for
+`llama-perplexity -f FILE -c 512 --chunks 12`.
 """
 
 import math
@@ -37,15 +40,18 @@ def perplexity(
     model, losses = Decoder(spec, Checkpoint(fetch_weights(name)), kernels, quantization=quantization), []
     for tokens in windows:
         batch = Batch.of([Chunk(0, tokens[:-1].tolist(), 0, [[*range(blocks)]], None)], kernels)
-        losses.append(torch.nn.functional.cross_entropy(model.head(model.hidden(batch, cache)), tokens[1:]))
+        logits = model.head(model.hidden(batch, cache)[WINDOW // 2 :])
+        losses.append(torch.nn.functional.cross_entropy(logits, tokens[WINDOW // 2 + 1 :]))
     return math.exp(torch.stack(losses).mean())
 
 
-def main(name: str) -> None:
+def main(name: str, file: str | None = None) -> None:
     pages = sorted(Path(__file__).parents[1].glob("docs/*.md"))
     prose = " ".join(
         line for page in pages for line in page.read_text("utf-8").splitlines() if line[:1].isalpha()
     )
+    if file:
+        Path(file).write_text(prose, "utf-8")
     tokens = Tokenizer.from_file(str(fetch_description(name) / "tokenizer.json")).encode(prose).ids
     windows = torch.tensor(tokens[: WINDOW * WINDOWS]).view(WINDOWS, WINDOW)
     exact = perplexity(name, windows, torch.float32, "none")

@@ -13,6 +13,7 @@ from cluster.control.admin import Admin
 from cluster.control.autoscaler import Autoscaler
 from cluster.control.layout import Node, WorkerSlot, plan_layout
 from cluster.control.role_balancer import RoleBalancer
+from cluster.control.rollout import Rollout
 from cluster.control.supervisor import End, Launch, Supervisor
 from cluster.description import take_snapshot
 from cluster.errors import UnservedError, Why
@@ -25,7 +26,7 @@ from cluster.routing.dispatch import Deliver, Fail, Send
 from cluster.routing.load import Placement
 from cluster.routing.placement import PlacementConfig
 from cluster.routing.router import Router
-from cluster.snapshot import ClusterSnapshot, PlannedWorkers
+from cluster.snapshot import ClusterSnapshot, PlannedWorkers, WeightsSnapshot
 from cluster.stream import Stream, Streams
 from cluster.timeline import PlacementReport
 from cluster.topology import TopologyConfig
@@ -65,7 +66,8 @@ class Cluster:
         engine_config: EngineConfig,
         timeouts: TimeoutConfig,
     ) -> None:
-        self._topology, self._model, self._engine_config = topology, model, engine_config
+        self._topology, self._engine_config = topology, engine_config
+        self._revisions = [model]
         self._router = Router(timeouts.outage_timeout_s, model.spec.lora.slots if model.spec.lora else 0)
         self._supervisor = Supervisor(
             self._router,
@@ -74,6 +76,7 @@ class Cluster:
             launches_may_wait=launcher.nodes_may_change,
         )
         self._balancer = RoleBalancer(self._router)
+        self._rollout = Rollout(self._supervisor)
         self._autoscaler = (
             Autoscaler(topology.min_workers or 1, topology.max_workers) if topology.max_workers else None
         )
@@ -187,7 +190,19 @@ class Cluster:
         )
 
     def snapshot(self) -> ClusterSnapshot:
-        return take_snapshot(self._router, self._supervisor, self._balancer, time.monotonic())
+        return take_snapshot(self._router, self._supervisor, self._balancer, self.weights, time.monotonic())
+
+    @property
+    def weights(self) -> WeightsSnapshot:
+        model, rollout = self._revisions[revision := self._supervisor.revision], self._rollout
+        return WeightsSnapshot(revision, model.name, model.commit, rollout.state, rollout.error)
+
+    def update_weights(self, model: ModelSource) -> None:
+        """Begins a rolling update. The model must have the same spec and tokenizer."""
+        self._revisions.append(model)
+        log.info("updating the workers to revision %d, %s", revision := len(self._revisions) - 1, model.name)
+        self._rollout.begin(revision)
+        self._tick()
 
     @property
     def adapters(self) -> dict[str, Adapter]:
@@ -217,6 +232,7 @@ class Cluster:
         now, supervisor = time.monotonic(), self._supervisor
         if not self.refusal:
             self._balancer.tick(now)
+            self._rollout.tick(now)
             if self._autoscaler:
                 self._resize(self._autoscaler.wanted(self._balancer.busy_workers, supervisor.size, now))
         supervisor.tick(now, replacing=not supervisor.reason_to_give_up)
@@ -281,7 +297,9 @@ class Cluster:
             self._crash(error)
 
     def _carry_out_orders(self) -> None:
-        for order in self._supervisor.take_outbox() + self._balancer.take_outbox():
+        for order in (
+            self._supervisor.take_outbox() + self._balancer.take_outbox() + self._rollout.take_outbox()
+        ):
             match order:
                 case Launch(slot):
                     ranks = [
@@ -312,12 +330,13 @@ class Cluster:
 
     def _worker_config(self, slot: WorkerSlot, rank: int, node: Node) -> WorkerConfig:
         layout = self._supervisor.layout
+        model = self._revisions[self._supervisor.slot_states[slot.worker_id].revision]
         sending = slot.initial_role == "prefill"
         peer = layout.topology.parallel("decode" if sending else "prefill")
         return WorkerConfig(
             id=slot.worker_id,
             role=layout.role_for_limits(slot),
-            model=self._model,
+            model=model,
             engine_config=self._engine_config,
             device=layout.device,
             cores=node.cores // layout.ranks_by_node[node],
@@ -333,7 +352,7 @@ class Cluster:
             parallel=slot.parallel,
             rank=rank,
             context_is_agreed=bool(self.max_model_len),
-            routes_per_link=most_routes(self._model.spec, slot.parallel, peer, sending),
+            routes_per_link=most_routes(model.spec, slot.parallel, peer, sending),
         )
 
     def _spawn(self, job: Coroutine[Any, Any, None]) -> None:

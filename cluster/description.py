@@ -6,11 +6,11 @@ from dataclasses import replace
 from cluster.control.role_balancer import RoleBalancer
 from cluster.control.supervisor import SlotState, Supervisor
 from cluster.routing.router import Router
-from cluster.snapshot import ClusterSnapshot, WorkerSnapshot
+from cluster.snapshot import ClusterSnapshot, WeightsSnapshot, WorkerSnapshot
 
 
 def take_snapshot(
-    router: Router, supervisor: Supervisor, balancer: RoleBalancer, now_s: float
+    router: Router, supervisor: Supervisor, balancer: RoleBalancer, weights: WeightsSnapshot, now_s: float
 ) -> ClusterSnapshot:
     layout = supervisor.layout
     workers = [_worker_snapshot(slot_state, router) for slot_state in supervisor.occupied]
@@ -27,6 +27,7 @@ def take_snapshot(
         workers=workers,
         role_changes=list(balancer.changes),
         totals=deepcopy(router.totals),
+        weights=weights,
         running_requests=running,
         waiting_requests=waiting,
         unplaced_requests=router.unplaced,
@@ -47,6 +48,7 @@ def _worker_snapshot(slot_state: SlotState, router: Router) -> WorkerSnapshot:
         rank_pids=[slot_state.pids.get(rank) for rank in range(slot.parallel.ranks)],
         restarts=max(0, slot_state.launches - 1),
         last_error=slot_state.error,
+        revision=slot_state.revision,
     )
     worker = router.workers.get(slot.worker_id)
     if not worker:

@@ -10,6 +10,7 @@ from engine.platforms.accelerators import DeviceName
 
 Mode = Literal["colocated", "disaggregated"]
 Lifecycle = Literal["off", "waiting", "starting", "ready", "draining", "dead"]
+RolloutState = Literal["complete", "updating", "rolling_back", "rolled_back"]
 
 
 @dataclass
@@ -61,6 +62,7 @@ class WorkerSnapshot:
     rank_pids: list[int | None]
     restarts: int
     last_error: str | None
+    revision: int
     # The rest keep their defaults unless the worker is ready or draining.
     ready: Ready | None = None  # The limits that it reported when it started.
     status: Status = field(default_factory=Status)
@@ -80,6 +82,17 @@ class WorkerSnapshot:
 
 
 @dataclass(frozen=True)
+class WeightsSnapshot:
+    """The weights that new workers load. Revision 0 is what the server started with."""
+
+    revision: int
+    name: str
+    commit: str | None
+    state: RolloutState
+    error: str | None
+
+
+@dataclass(frozen=True)
 class ClusterSnapshot:
     taken_s: float
     mode: Mode
@@ -89,6 +102,7 @@ class ClusterSnapshot:
     workers: list[WorkerSnapshot]
     role_changes: list[RoleChange]  # The most recent ones, oldest first.
     totals: Totals
+    weights: WeightsSnapshot
     running_requests: int  # Their prefill has begun.
     waiting_requests: int
     unplaced_requests: int  # The waiting requests that are on no worker.

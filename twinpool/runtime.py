@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from cluster.cluster import Cluster, TimeoutConfig
@@ -12,6 +12,7 @@ from cluster.launchers import Launcher
 from cluster.protocol.worker_config import EngineConfig, ModelSource
 from cluster.topology import TopologyConfig
 from engine import collector
+from engine.errors import SetupError
 from engine.models.adapters.weights import AdapterWeights
 from engine.models.files import fetch_weights
 from twinpool.serving.adapters import read_named_adapter
@@ -63,6 +64,18 @@ class Runtime:
             download_dir=self.settings.download_dir,
         )
 
+    def read_revision(self, name: str, revision: str | None) -> ModelSource:
+        """Fetches other weights for the running model. It blocks, and refuses what would need a restart."""
+        from twinpool.serving.model import describe_model
+        from twinpool.serving.revisions import require_only_weights_differ
+
+        if self.settings.load_format == "dummy":
+            raise SetupError("the server has random weights, from --load-format dummy")
+        model = describe_model(self.settings.model_copy(update={"model": name, "revision": revision}))
+        require_only_weights_differ(self.model, model)
+        weights_id = _fetch_weights_id(model, self.launcher, self.settings.download_dir)
+        return replace(self, model=model, weights_id=weights_id).model_source()
+
     def service(self, for_clients: bool = False) -> Service:
         """Call it on the event loop that will run it. Its cluster has yet to be started.
 
@@ -92,6 +105,7 @@ class Runtime:
             refuses_early,
             self.offloader,
             self.tenants,
+            self.read_revision,
             self.tracing,
         )
 

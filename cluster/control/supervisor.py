@@ -56,6 +56,7 @@ class SlotState:
     state: Lifecycle = "waiting"
     pids: dict[int, int] = field(default_factory=dict)  # By rank, of those that have connected.
     launches: int = 0
+    revision: int = 0  # Of the weights, at its last launch.
     failed_starts: int = 0  # In a row.
     refused: bool = False  # The worker said why it cannot start, so its failure was no accident.
     error: str | None = None  # Why the last worker here ended.
@@ -89,6 +90,7 @@ class Supervisor:
         self.layout = Layout("colocated", "no node can hold a worker yet", "cpu", ())
         self.slot_states: dict[str, SlotState] = {}
         self.max_model_len = 0  # The limit by which requests are admitted. The first workers decide it.
+        self.revision = 0  # Of the weights that the next launch loads.
         self.deaths: deque[Death] = deque(maxlen=100)
         self._outbox: list[Launch | End | Notice] = []
         self._roles_started: set[str] = set()
@@ -249,8 +251,9 @@ class Supervisor:
         slot_state.state = "starting"
         slot_state.silent_s = dict.fromkeys(range(slot_state.slot.parallel.ranks), 0.0)
         slot_state.stages, slot_state.stalled_s, slot_state.short_of_memory = {}, 0.0, False
-        self._router.totals.restarts[slot_state.role] += slot_state.launches > 0
-        slot_state.launches += 1
+        is_restart = slot_state.launches > 0 and slot_state.revision == self.revision
+        self._router.totals.restarts[slot_state.role] += is_restart
+        slot_state.launches, slot_state.revision = slot_state.launches + 1, self.revision
         self._outbox.append(Launch(slot_state.slot))
 
     def _keep_size(self, now_s: float) -> None:
@@ -282,7 +285,7 @@ class Supervisor:
         self._roles_started.add(slot.initial_role)
         self._log(f"{slot.worker_id} is ready, pid {slot_state.pid}{limits}", warning=False)
         node = slot.node.id if slot.node else ""
-        slot_state.worker = WorkerState(slot.worker_id, slot_state.role, ready, node)
+        slot_state.worker = WorkerState(slot.worker_id, slot_state.role, ready, node, slot_state.revision)
         self._router.add_worker(slot_state.worker)
 
     def _remind(self, now_s: float) -> None:

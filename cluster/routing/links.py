@@ -123,7 +123,9 @@ class Links:
         peers = [
             each
             for each in self._workers.values()
-            if (each.role == "prefill") != (worker.role == "prefill") and each.id not in own
+            if (each.role == "prefill") != (worker.role == "prefill")
+            and each.id not in own
+            and each.revision == worker.revision
         ]
         peers.sort(
             key=lambda each: (self._is_full(each), each.node != worker.node, len(self._pairs[each.id]))

@@ -83,7 +83,9 @@ class Placer:
         ):
             local = min(local, best_local(prefill_pool), key=self._cost)  # A prefill worker may keep it.
         if not handoff:
-            lacks_link = bool(prefill_pool and decode_pool)
+            lacks_link = any(
+                each.revision == other.revision for each in prefill_pool for other in decode_pool
+            )
             reason = "no link is up" if lacks_link else _best_of_pool(local)
             placement = self._placement(local, None, lookup, reason)
             placement.lacks_link = lacks_link and not adaptive

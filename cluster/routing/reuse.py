@@ -74,7 +74,8 @@ class Lookup:
             ways.append(way(depths.disk, "disk", read_s))
         for tokens, lender in self.lenders:
             # Ranks that hold other layers could not exchange whole blocks.
-            if tokens > depths.disk and lender.ready.parallel.pipeline == worker.ready.parallel.pipeline:
+            has_same_layers = lender.ready.parallel.pipeline == worker.ready.parallel.pipeline
+            if tokens > depths.disk and has_same_layers and lender.revision == worker.revision:
                 pull_s = _PULL_OVERHEAD_S + capacity.blocks_of(tokens - depths.disk) * speeds.pull_s
                 ways.append(way(tokens, "peer", read_s + pull_s, lender))
                 break

@@ -14,6 +14,7 @@ class WorkerState:
     role: Role  # Kept here alone. A worker is never told of a change.
     ready: Ready
     node: str = ""
+    revision: int = 0  # Of its weights. KV moves only between workers with the same.
     status: Status = field(default_factory=Status)
     speed: SpeedReport = field(default_factory=SpeedReport)
     prefixes: PrefixIndex = field(default_factory=PrefixIndex)

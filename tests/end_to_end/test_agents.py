@@ -167,7 +167,22 @@ def test_responses_refuse_by_name(server, fields, cause):
     ("fields", "cause"),
     [
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search_20250305 is not"),
-        ({"messages": [{"role": "user", "content": [{"type": "image", "source": {}}]}]}, "only text"),
+        (
+            {
+                "messages": [
+                    {
+                        "role": "user",
+                        "content": [
+                            {
+                                "type": "image",
+                                "source": {"type": "base64", "media_type": "image/png", "data": "AA=="},
+                            }
+                        ],
+                    }
+                ]
+            },
+            "only text",
+        ),
         ({"messages": [{"role": "user", "content": "word " * 9000}]}, "prompt is too long"),
     ],
 )

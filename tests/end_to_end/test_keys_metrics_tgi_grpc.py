@@ -41,7 +41,7 @@ def test_the_key_guards_every_route_but_six(server):
         "/docs",
         "/openapi.json",
     }
-    assert len(answers) == 29 and server.call("/v1/models", Authorization=f"bearer {KEYS[1]}")[0] == 200
+    assert len(answers) == 34 and server.call("/v1/models", Authorization=f"bearer {KEYS[1]}")[0] == 200
 
 
 def test_a_request_has_one_line_in_the_log_and_none_of_its_text(server):

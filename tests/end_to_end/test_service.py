@@ -3,7 +3,9 @@
 import json
 import os
 import re
+import shutil
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -15,6 +17,7 @@ import pytest
 from tests.support.browser import open_browser
 from tests.support.chart import render
 from tests.support.collector import Collector, attributes
+from tests.support.models import Oracle, edit_config, edit_weights
 from tests.support.needs import needs_programs
 from tests.support.server import Api, Server, wait_until
 from twinpool.observability.tracing import Tracing
@@ -221,3 +224,51 @@ def test_the_alerts_ask_only_for_series_that_exist_and_each_is_in_the_runbook(po
                 for each in series
                 if all(label in each for label in own)
             ), json.dumps(rule)
+
+
+def test_a_rolling_update_fails_no_request_mixes_no_kv_and_goes_back_from_weights_that_do_not_start(
+    pools, tiny_folder, tmp_path
+):
+    def update(folder):
+        status, body = boss.call("/admin/weights", {"model": str(folder)})
+        assert status == 200 and body["weights"]["update"] == "updating", body
+        wait_until(lambda: boss.cluster()["weights"]["update"] in ("complete", "rolled_back"), 240)
+        return boss.cluster()
+
+    def keep_asking():
+        while not over.is_set():
+            answers.append(pools.complete(prompt, 1).choices[0].logprobs.token_logprobs[0])
+            assert len(pools.tokens(prompt, 20)) == 20
+
+    def logprob(folder):
+        return pytest.approx(Oracle(folder).next_logits(prompt).log_softmax(-1).max().item(), abs=1e-3)
+
+    boss, prompt, answers, over = Api(pools.port, "boss"), list(range(10, 110)), [], threading.Event()
+    new, broken, other = (
+        shutil.copytree(tiny_folder, tmp_path / name) for name in ("new", "broken", "other")
+    )
+    values = "model.layers.0.self_attn.v_proj.weight"
+    edit_weights(new, lambda weights: weights | {values: -weights[values]})
+    edit_weights(
+        broken, lambda weights: {name: weights[name] for name in weights if name != "model.norm.weight"}
+    )
+    edit_config(other, rms_norm_eps=0.5)
+    status, body = boss.call("/admin/weights", {"model": str(other)})
+    assert status == 400 and "differs in its config" in body["error"]["message"]
+
+    pools.wait_until_ready()
+    with ThreadPoolExecutor(1) as threads:
+        asking = threads.submit(keep_asking)
+        try:
+            wait_until(lambda: answers)
+            updated, gone_back = update(new), update(broken)
+        finally:
+            over.set()
+        asking.result()
+    assert updated["weights"]["update"] == "complete" and "model.norm.weight" in gone_back["weights"]["error"]
+    assert [each["revision"] for each in updated["workers"] + gone_back["workers"]] == [1] * 4
+    before, after = logprob(tiny_folder), logprob(new)
+    assert answers[0] == before != answers[-1] and all(each in (before, after) for each in answers)
+    pools.wait_until_ready()
+    choice = pools.complete(prompt, 20).choices[0]
+    Oracle(new).check_greedy(prompt, choice.token_ids, choice.logprobs.token_logprobs)

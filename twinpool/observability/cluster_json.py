@@ -7,12 +7,19 @@ from cluster.snapshot import ClusterSnapshot, WorkerSnapshot
 
 
 def cluster_json(snapshot: ClusterSnapshot) -> dict[str, Any]:
-    totals = snapshot.totals
+    totals, weights = snapshot.totals, snapshot.weights
     return {
         "mode": snapshot.mode,
         "adaptive": snapshot.adaptive,
         "wanted_workers": snapshot.wanted_workers,
         "workers": [_worker_json(worker, snapshot.device) for worker in snapshot.workers],
+        "weights": {
+            "revision": weights.revision,
+            "source": weights.name,
+            "commit": weights.commit,
+            "update": weights.state,
+            "error": weights.error,
+        },
         "kv_transfers": {
             "completed": totals.transfers_completed,
             "failed": totals.transfers_failed,
@@ -63,6 +70,7 @@ def _worker_json(worker: WorkerSnapshot, device: str) -> dict[str, Any]:
         "encoded_tiles": status.encoded_tiles,
         "prompt_queue_ms": round(1000 * worker.queued_prefill_s),
         "links": worker.links,
+        "revision": worker.revision,
         "restarts": worker.restarts,
         "last_error": worker.last_error,
     }

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from cluster.cluster import Cluster
 from cluster.errors import UnservedError
+from cluster.protocol.worker_config import ModelSource
 from engine.scheduling.request import PromptScores, Request
 from twinpool.errors import RequestError, unserved
 from twinpool.images.reader import ImageReader
@@ -70,6 +71,7 @@ class Service:
         refuses_early: bool,
         offloader: Offloader,
         tenants: Tenants,
+        read_revision: Callable[[str, str | None], ModelSource],
         tracing: "Tracing | None" = None,
     ) -> None:
         self.model = model
@@ -77,6 +79,7 @@ class Service:
         self.service_config = service_config
         self.offloader = offloader
         self.tenants = tenants
+        self.read_revision = read_revision
         self.limiter = ConcurrencyLimiter(service_config.max_concurrent_requests)
         self._images = ImageReader(offloader, self.limiter, service_config.allowed_media_domains)
         self.metrics = Metrics(cluster)

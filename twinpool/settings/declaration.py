@@ -174,8 +174,8 @@ class Settings(BaseModel):
         secret=True,
     )] = ()
     admin_key: Annotated[Names, Field(repr=False), About(
-        _SERVER, "Keys that may also add, drain and re-role workers, and add and remove adapters. "
-        "Also read from TWINPOOL_ADMIN_KEY.",
+        _SERVER, "Keys that may also add, drain and re-role workers, change weights and adapters, and see "
+        "every request. Also read from TWINPOOL_ADMIN_KEY.",
         "nobody may", secret=True,
     )] = ()
     tenants_file: Annotated[Text | None, About(

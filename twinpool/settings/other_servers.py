@@ -84,7 +84,7 @@ OTHER_FLAGS: dict[str, OtherFlag] = {
         "enable_auto_tool_choice trust_remote_code enable_reasoning enable_metrics enable_cache_report "
         "enable_prompt_tokens_details enable_request_id_headers enable_mixed_chunk async_scheduling "
         "disable_log_stats disable_uvicorn_access_log disable_custom_all_reduce disable_cascade_attn "
-        "disable_frontend_multiprocessing disable_usage_stats language_model_only use_v2_block_manager "
+        "disable_frontend_multiprocessing disable_usage_stats use_v2_block_manager "
         "enable_priority_scheduling enable_trace",
         _ALREADY,
     ),

@@ -5,6 +5,7 @@ import pytest
 from cluster.control.admin import Admin, NotNowError
 from cluster.control.layout import Node, plan_layout
 from cluster.control.role_balancer import RoleBalancer
+from cluster.control.rollout import Rollout
 from cluster.control.supervisor import End, Launch, Supervisor
 from cluster.protocol.messages import Heartbeat, Hello, Leaving, Notice, StartFailed, Starting
 from cluster.routing.router import Router
@@ -214,3 +215,36 @@ def test_removing_a_drained_workers_node_costs_no_other_worker():
     assert rig.wait(1) == [(End, A)]
     rig.supervisor.follow(rig.supervisor.layout.with_nodes(NODES[1:]), rig.now)
     assert rig.wait(1) == [] and rig.states == ["ready", "ready"]
+
+
+def roll(rig, rollout, fails=lambda slot_state: False):
+    """Runs an update to its end, and returns the launches, each with its revision."""
+    launches = []
+    for _ in range(100):
+        rollout.tick(rig.now)
+        for order, worker_id in rig.wait(0.25, beating=list(rig.router.workers)):
+            if order is Launch:
+                slot_state = rig.supervisor.slot_states[worker_id]
+                launches.append((worker_id, slot_state.revision))
+                rig.tell(worker_id, Hello(1), StartFailed("no") if fails(slot_state) else READY)
+        workers = rig.router.workers
+        assert sum(each.is_open for each in workers.values()) >= len(rig.states) - 1
+        for link in rig.router.links._open.values():
+            assert workers[link.sender].revision == workers[link.receiver].revision
+    return launches
+
+
+def test_an_update_takes_one_worker_at_a_time_and_links_only_like_revisions():
+    rig = Rig(3, topology=TopologyConfig("disaggregated"))
+    (rollout := Rollout(rig.supervisor)).begin(1)
+    assert roll(rig, rollout) == [(worker_id, 1) for worker_id in rig.supervisor.slot_states]
+    assert rollout.state == "complete" and len(rig.router.links._open) == 2
+    assert not rig.supervisor.deaths and not rig.router.totals.restarts.total()
+
+
+def test_an_update_that_does_not_start_somewhere_is_undone_everywhere():
+    rig = Rig(3)
+    (rollout := Rollout(rig.supervisor)).begin(1)
+    launches = roll(rig, rollout, fails=lambda each: (each.slot.worker_id, each.revision) == (B, 1))
+    assert launches == [(A, 1), (B, 1), (B, 0), (A, 0)]
+    assert (rollout.state, rollout.error, rig.states) == ("rolled_back", "no", ["ready"] * 3)

@@ -138,6 +138,8 @@ def test_it_stays_loads_pulls_or_computes_by_the_predicted_time():
     )  # fmt: skip
     home.queued_prefill_us = 5_000_000
     assert chosen(IN_POOL | IN_HOST) == (other.id, "peer", 1024, f"its prefix is pulled from {home.id}")
+    other.revision, home.queued_prefill_us = 1, 50_000_000
+    assert chosen(IN_POOL | IN_HOST)[:3] == (other.id, "none", 0)
     assert chosen(0)[:3] == (other.id, "none", 0)
 
 
@@ -174,6 +176,7 @@ def test_only_a_queue_makes_a_request_too_late():
     rig = Rig("colocated", ttft_s=1)
     hopeless = rig.place(5000)
     assert hopeless.estimate.ttft_s > 1 and not hopeless.too_late and rig.offer(10).too_late
+    assert not rig.router.placer.is_too_late(rig.offer(10).estimate, fraction_ahead=0)
 
 
 @pytest.mark.parametrize("limits", [{"max_num_seqs": 4}, {"kv_blocks": 26}])
@@ -182,6 +185,8 @@ def test_no_prefill_is_spent_on_a_request_that_decode_has_no_room_for(limits):
     for _ in range(4):
         assert not rig.place(100).too_late
         rig.token("p0"), rig.router.handle("d1", Received(rig.id, 1), 0)
+    assert not rig.offer(100).too_late  # Its steps are quick, so one of these short streams soon ends.
+    rig.router.placer.output_tokens = 1000
     assert rig.offer(100).too_late and not rig.offer(100, max_tokens=1).too_late
 
 

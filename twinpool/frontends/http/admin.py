@@ -8,6 +8,7 @@ from aiohttp import web
 from pydantic import Field
 
 from cluster.errors import NoSuchWorkerError, NotNowError
+from engine.errors import SetupError
 from twinpool.errors import RequestError, unserved
 from twinpool.frontends.http.exchange import Handler, json_response
 from twinpool.serving.adapters import add_adapter, remove_adapter
@@ -16,6 +17,7 @@ from twinpool.serving.service import Service
 from twinpool.settings.value_types import ADAPTER_NAME
 
 _Role = Literal["prefill", "decode", "auto"]
+_Source = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$", max_length=1024)]
 
 
 class AdapterName(Json):
@@ -24,10 +26,17 @@ class AdapterName(Json):
 
 
 class NewAdapter(AdapterName):
-    lora_path: Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$", max_length=1024)]
+    lora_path: _Source
     """A folder on the front end's machine, or a name on the hub."""
     load_inplace: bool | None = None
     """Replace an adapter of the same name."""
+
+
+class NewWeights(Json):
+    model: _Source
+    """A folder that every worker's node has, or a name on the hub."""
+    revision: _Source | None = None
+    """A branch, tag or commit on the hub."""
 
 
 def routes(service: Service, client_timeout_s: float) -> list[tuple[str, str, Handler, type[Json] | None]]:
@@ -68,6 +77,14 @@ def routes(service: Service, client_timeout_s: float) -> list[tuple[str, str, Ha
             raise RequestError(f"The role is prefill, decode or auto, not {role[:100]!r}.", "role")
         cluster.set_role(request.match_info["id"], cast(_Role, role))
 
+    async def update(request: web.Request) -> None:
+        body = NewWeights.parse(await read(request))
+        try:
+            source = await asyncio.to_thread(service.read_revision, body.model, body.revision)
+        except SetupError as error:
+            raise RequestError(f"That cannot be done: {error}.", "model") from None
+        cluster.update_weights(source)
+
     async def load(request: web.Request) -> None:
         body = NewAdapter.parse(await read(request))
         await add_adapter(service.model, cluster, body.lora_name, body.lora_path, bool(body.load_inplace))
@@ -84,6 +101,7 @@ def routes(service: Service, client_timeout_s: float) -> list[tuple[str, str, Ha
             route(set_role),
             None,
         ),
+        ("/admin/weights", "Admin: update the weights, a worker at a time", route(update), NewWeights),
         ("/v1/load_lora_adapter", "Admin: add a LoRA adapter", route(load), NewAdapter),
         ("/v1/unload_lora_adapter", "Admin: remove a LoRA adapter", route(unload), AdapterName),
     ]

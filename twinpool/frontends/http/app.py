@@ -56,7 +56,9 @@ def build_app(service: Service, client_timeout_s: float, root_path: str = "") ->
         operations.append(openapi.Operation("get", path.replace(":.+", ""), summary))
 
     def model_card(name: str) -> dict[str, Any]:
-        facts = {"root": service.model.source, "max_model_len": service.cluster.max_model_len or None}
+        weights = service.cluster.weights
+        root = weights.name if weights.revision else service.model.source
+        facts = {"root": root, "max_model_len": service.cluster.max_model_len or None}
         if adapter := service.cluster.adapters.get(name):
             facts |= {"root": adapter.source, "parent": service.model.names[0]}
         return {"id": name, "object": "model", "created": started, "owned_by": "twinpool", **facts}
