@@ -24,11 +24,13 @@ class ShortOfMemory:
     """A model whose last layer asks torch for more memory than there is, in steps that are too big."""
 
     def __init__(self, model, too_big):
-        self._model, self._too_big, self.kernels, self.failures = model, too_big, model.kernels, 0
-        self.shard, self.groups = model.shard, model.groups
+        self._model, self._too_big, self.failures = model, too_big, 0
 
-    def __call__(self, batch, cache, progress):
-        logits = self._model(batch, cache, progress)
+    def __getattr__(self, name):
+        return getattr(self._model, name)
+
+    def __call__(self, batch, *arguments):
+        logits = self._model(batch, *arguments)
         if self._too_big(batch):
             self.failures += 1
             torch.empty(1 << 58)
