@@ -1,6 +1,6 @@
 """One tenant offers ten times the capacity. Does another, within its share, still meet the SLOs?
 
-    python -m benchmarks.tenants
+    python -m benchmarks.tenants [FLAG ...]
 
 The worker has one thread, and leaves a core to the front end and this client. The same load is also sent
 under a single key, where the server cannot tell the two apart.
@@ -8,6 +8,7 @@ under a single key, where the server cannot tell the two apart.
 
 import asyncio
 import random
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -34,14 +35,16 @@ async def ask(session: aiohttp.ClientSession, key: str) -> str:
             return str(response.status)
         times_s = [time.perf_counter() async for line in response.content if line.startswith(b"data: {")]
     longest_itl_s = max(after - before for before, after in pairwise(times_s))
-    return "met" if times_s[0] - sent_s <= TTFT_SLO_S and longest_itl_s <= ITL_SLO_S else "late"
+    if times_s[0] - sent_s > TTFT_SLO_S:
+        return "missed TTFT"
+    return "met" if longest_itl_s <= ITL_SLO_S else "missed ITL"
 
 
 async def capacity(session: aiohttp.ClientSession, seconds: float) -> float:
     """Requests a second that are served while the queue is never empty."""
     began_s = time.perf_counter()
     outcomes = await offer(session, "flood", 20, seconds)
-    return (outcomes["met"] + outcomes["late"]) / (time.perf_counter() - began_s)
+    return (outcomes.total() - outcomes["429"]) / (time.perf_counter() - began_s)
 
 
 async def offer(session: aiohttp.ClientSession, key: str, rate: float, seconds: float) -> Counter[str]:
@@ -57,7 +60,7 @@ async def run(url: str) -> list[str]:
     async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as session:
         rate = await capacity(session, 12)
         lines = [f"capacity: {rate:.1f} requests a second"]
-        for title, key, seconds in (("two tenants", "modest", 70), ("one key", "flood", 20)):
+        for title, key, seconds in (("two tenants", "modest", 60), ("one key", "flood", 15)):
             flood, modest = await asyncio.gather(
                 offer(session, "flood", FLOOD * rate, seconds), offer(session, key, MODEST * rate, seconds)
             )
@@ -74,7 +77,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder) / "tenants.yaml").write_text(TENANTS)
         with Server(
-            DEFAULT_MODEL, "--cpu-threads", 1, "--tenants-file", file, "--no-log-requests", *slos
+            DEFAULT_MODEL,
+            "--cpu-threads",
+            1,
+            "--tenants-file",
+            file,
+            "--no-log-requests",
+            *slos,
+            *sys.argv[1:],
         ) as server:
             lines = asyncio.run(run(server.url))
     print(*lines, sep="\n")

@@ -4,6 +4,8 @@ python -m benchmarks.tiers MODEL [FLAGS]
 """
 
 import json
+import os
+import signal
 import sys
 import tempfile
 import time
@@ -15,15 +17,13 @@ from benchmarks.servers import twinpool_command
 from benchmarks.workloads import fresh_prompt
 from twinpool.bench.report import table
 
-PROMPT_TOKENS, KEY = 2048, "benchmark"
+PROMPT_TOKENS = 2048
 SMALL = "--max-model-len 2080 --max-batch-total-tokens 2080"
 
 
 def call(url: str, body: dict[str, Any] | None = None) -> Any:
     data = None if body is None else json.dumps(body).encode()
-    with urllib.request.urlopen(
-        urllib.request.Request(url, data, {"Authorization": f"Bearer {KEY}"})
-    ) as reply:
+    with urllib.request.urlopen(url, data) as reply:
         return json.load(reply)
 
 
@@ -45,6 +45,15 @@ def ask(url: str, prompt: list[int]) -> tuple[float, Any, str]:
     )
 
 
+def replace_prefill_worker(url: str) -> None:
+    def worker() -> Any:
+        return next(each for each in call(f"{url}/v1/cluster")["workers"] if each["role"] == "prefill")
+
+    os.kill(worker()["pid"], signal.SIGKILL)
+    while not ((now := worker())["restarts"] and now["links"]):
+        time.sleep(0.1)
+
+
 def main(model: str, flags: str = "") -> None:
     prompt, found = fresh_prompt(PROMPT_TOKENS), {}
     with tempfile.TemporaryDirectory() as disk:
@@ -58,12 +67,11 @@ def main(model: str, flags: str = "") -> None:
             found["and out of host memory"] = (computed, ask(url, prompt))
         with warm(command) as url:
             found["after a restart"] = (computed, ask(url, prompt))
-    two = f"--workers 2 --launcher local --kv-offload-gib 1 --admin-key {KEY}"
-    with warm(twinpool_command(model, f"{SMALL} {two} {flags}")) as url:
+    pools = "--mode disaggregated --launcher local --kv-offload-gib 1"
+    with warm(twinpool_command(model, f"{SMALL} {pools} {flags}")) as url:
         computed = ask(url, prompt)
-        holder = max(call(f"{url}/v1/cluster")["workers"], key=lambda each: each["host_blocks_in_use"])
-        call(f"{url}/admin/workers/{holder['id']}/role", {"role": "decode"})
-        found["held by the other worker"] = (computed, ask(url, prompt))
+        replace_prefill_worker(url)
+        found["held only by the decode worker"] = (computed, ask(url, prompt))
     rows = [["the prompt", "KV from", "TTFT, ms", "computed", "times sooner", "same to the bit"]]
     for name, ((cold_s, expected, _), (ttft_s, answer, tiers)) in found.items():
         times = [f"{1000 * ttft_s:,.0f}", f"{1000 * cold_s:,.0f}", f"{cold_s / ttft_s:.1f}"]

@@ -118,9 +118,13 @@ class Placer:
 
     def is_too_late(self, estimate: LatencyEstimate, fraction_ahead: float = 1.0) -> bool:
         """Whether waiting for that fraction of the queue is what would make it miss the TTFT SLO."""
-        queue_s = fraction_ahead * estimate.queue_s
-        is_queued = queue_s > _NEGLIGIBLE_WAIT * self.config.ttft_slo_s
-        return is_queued and not self._meets_slo(estimate, passed_s=estimate.queue_s - queue_s)
+        queue_s, slo_s = fraction_ahead * estimate.queue_s, self.config.ttft_slo_s
+        if queue_s <= _NEGLIGIBLE_WAIT * slo_s:
+            return False
+        if math.isclose(fraction_ahead, 1):
+            return not self._meets_slo(estimate)
+        # It gets no margin, since estimates run low mostly for the requests that are passed.
+        return estimate.ttft_s - estimate.queue_s + queue_s + estimate.second_token_s > slo_s
 
     def should_delay_first_token(self, estimate: LatencyEstimate, waited_s: float) -> bool:
         """Whether a hand-off could make the second token late, while the first has time to wait for it."""
@@ -194,9 +198,9 @@ class Placer:
         sent = length - decode.prefixes.tokens(lookup.marks, IN_POOL) if link else 0
         return estimate_latency(prefill, decode, link, length, reuse, sent, self.output_tokens, tiles)
 
-    def _meets_slo(self, estimate: LatencyEstimate, passed_s: float = 0.0) -> bool:
+    def _meets_slo(self, estimate: LatencyEstimate) -> bool:
         margin = min(max(1.0, self._ttft_drift[estimate.is_long].factor), _MAX_MARGIN)
-        return margin * (estimate.ttft_s - passed_s + estimate.second_token_s) <= self.config.ttft_slo_s
+        return margin * (estimate.ttft_s + estimate.second_token_s) <= self.config.ttft_slo_s
 
     def _has_slack(self, estimate: LatencyEstimate) -> bool:
         return self._meets_slo(estimate) and estimate.fullness < _NEARLY_FULL

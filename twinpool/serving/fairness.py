@@ -71,14 +71,18 @@ class FairQueue:
     def fraction_ahead(self, tenant: Tenant) -> float:
         """How much of the load a new request of the tenant would wait for, from 0 to 1.
 
-        While its own backlog is served, each other tenant is served in proportion to its share.
+        While its own backlog is served, each other tenant is served in proportion to its share. Streams fill
+        the workers too, so a tenant with fewer requests in flight than another never waits for all.
         """
-        if total := sum(each.waiting_cost for each in self._backlogged.values()):
-            own = self._backlogged.get(tenant, _Account()).waiting_cost / tenant.config.share
-            backlogs = self._backlogged.items()
-            return sum(min(each.waiting_cost, own * other.config.share) for other, each in backlogs) / total
-        # Streams alone fill the workers. The next free place is not for whoever has most of them.
-        return float(all(_use(other) <= _use(tenant) for other in self._accounts))
+        most = max(map(_use, [tenant, *self._accounts]))
+        of_streams = _use(tenant) / most if most else 1.0
+        if not (total := sum(each.waiting_cost for each in self._backlogged.values())):
+            return of_streams
+        own = self._backlogged.get(tenant, _Account()).waiting_cost / tenant.config.share
+        ahead = sum(
+            min(each.waiting_cost, own * other.config.share) for other, each in self._backlogged.items()
+        )
+        return min(of_streams, ahead / total)
 
 
 def _use(tenant: Tenant) -> float:

@@ -22,7 +22,7 @@ RULES = Validator(259, 8192, 8191, (1,), {})
 
 def test_a_spawned_server_gives_the_same_answers_and_work_that_is_given_up_stops(tiny_folder):
     model = describe_model(Settings(model=str(tiny_folder)))
-    check = partial(_check, translate_completion, RULES, b"")
+    check = partial(_check, translate_completion, b"", 0, RULES)
     body = b'{"prompt": "%b", "seed": 1, "guided_regex": "a+"}' % (b"tide " * 1000)
 
     def processes():
