@@ -37,7 +37,10 @@ class ControlSocket:
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
 
     def write(self, data: bytes) -> None:
-        self._socket.sendall(data)
+        try:
+            self._socket.sendall(data)
+        except BrokenPipeError:
+            raise ConnectionError("the peer has gone") from None
 
     def read(self, size: int, timeout_s: float | None) -> bytes:
         self._socket.settimeout(timeout_s)
