@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -91,6 +92,7 @@ def test_a_burst_is_refused_by_its_status_and_each_request_is_explained(auto, ti
     assert Api(auto.port, "other").call("/v1/requests/a/b")[0] == 404
 
     def stream(id):
+        time.sleep(id / 100)  # A new worker needs a few steps to learn that this test slows them.
         body = {"prompt": random.choices(range(3, 250), k=500), "max_tokens": 2, "stream": True}
         with auto.open("/v1/completions", body, **{"X-Request-Id": str(id)}) as response:
             return response.status, response.headers["Retry-After"], response.read()
