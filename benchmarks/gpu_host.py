@@ -20,7 +20,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from cluster.protocol import wire
-from cluster.protocol.messages import Event, Events, Submit
+from cluster.protocol.messages import Event, Submit
 from cluster.worker.loop import Worker
 from cluster.worker.policy import WorkerLimits, WorkerPolicy
 from engine import collector
@@ -126,7 +126,7 @@ def measure(runner: Runner, case: Case, steps: int) -> tuple[Counter[str], list[
 
     def send(events: list[Event]) -> None:
         nonlocal began_s
-        wire.EVENTS.encode(Events.of(events))
+        wire.EVENTS.encode(events)
         ended_s = time.thread_time()
         tokens = sum(isinstance(each, Token) for each in events)
         if not tokens or len(seconds) == WARM_UP_STEPS + steps:

@@ -44,7 +44,11 @@ def in_pieces(case: str) -> Workload:
 async def measure(runtime: Runtime, workload: Workload) -> tuple:
     """The summary, the profile, and how long the trace's steps took against its prices."""
     async with own_server(runtime, runtime.settings, time_steps=True) as (service, endpoint):
-        timer, reported, trace_steps = StepTimer(service, endpoint), service.cluster.timed_steps, []
+        timer, reported, trace_steps = (
+            StepTimer(service, endpoint, await service.cluster.snapshot()),
+            service.cluster.time_steps(),
+            [],
+        )
         await timer.time_the_front_end()
         load, piece_ends_s = (
             asyncio.create_task(run_load(endpoint, workload, Slos())),

@@ -15,7 +15,7 @@ RolloutState = Literal["complete", "updating", "rolling_back", "rolled_back"]
 
 @dataclass
 class Totals:
-    """Counters since the front end started."""
+    """Counters since the controller started."""
 
     transfers_completed: int = 0
     transfers_failed: int = 0
@@ -109,6 +109,8 @@ class ClusterSnapshot:
     adapters: tuple[str, ...] = ()
     adapter_slots: int = 0
     deaths: tuple[Death, ...] = ()  # The most recent ones, oldest first.
+    controller_pid: int = 0
+    epoch: int = 0
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Literal
 # "local" prefills on the worker that decodes. "handoff" prefills elsewhere and transfers the KV.
 Route = Literal["local", "handoff"]
 KVSource = Literal["none", "pool", "host", "disk", "peer"]
-ResumeCause = Literal["death", "drain", "handoff", "quarantine", "slow_client"]
+ResumeCause = Literal["death", "drain", "handoff", "quarantine", "slow_client", "controller", "connection"]
 Interruption = ResumeCause | Literal["preemption"]
 StageName = Literal["queue", "prefill", "transfer", "decode"]
 
@@ -68,6 +68,14 @@ class Timeline:
     workers: list[str] = field(default_factory=list)  # Of its latest placement.
     placement: PlacementReport | None = None  # Its first placement.
     attempts: list[Attempt] = field(default_factory=list)
+
+    def shift(self, by_s: float) -> None:
+        """Moves it onto another machine's clock."""
+        records: list[Timeline | Attempt] = [self, *self.attempts]
+        for record in records:
+            for name in record.__dataclass_fields__:
+                if name.endswith("_s") and (at_s := getattr(record, name)) is not None:
+                    setattr(record, name, at_s + by_s)
 
     def stages(self, end_s: float) -> Iterator[Stage]:
         """Its life as stages with no gaps between them. One that has not ended lasts until `end_s`."""

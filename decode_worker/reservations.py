@@ -1,6 +1,6 @@
 """The decode worker's end of a hand-off: blocks reserved for KV that a prefill worker will send."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -45,6 +45,9 @@ class Reservations:
 
     def __len__(self) -> int:
         return len(self._open)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._open)
 
     def add(self, sequence: Sequence, link_id: int, now_s: float) -> None:
         """Takes a sequence that has just been admitted, and asks for the blocks that it lacks."""

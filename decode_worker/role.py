@@ -35,6 +35,10 @@ class DecodeRole:
     def _num_admitted(self) -> int:
         return len(self.running) + len(self.reservations)
 
+    @property
+    def request_ids(self) -> list[int]:
+        return [*self.waiting, *self.reservations, *(each.id for each in self.running)]
+
     def submit(self, sequence: Sequence, link_id: int | None = None) -> None:
         """Queues a sequence. Its KV comes over the link, or with none is computed here."""
         self.waiting.push(sequence, sequence.priority_key)

@@ -68,6 +68,12 @@ class TransferManager:
         self._relay(Disconnect(link_id))
         self._transport.disconnect(link_id)
 
+    def disconnect_all(self) -> None:
+        with self._links_lock:
+            link_ids = [link_id for link_id, link in self._links.items() if not link.is_closed]
+        for link_id in link_ids:
+            self.disconnect(link_id)
+
     def close(self) -> None:
         """Cuts every link, and waits until this rank's threads have ended."""
         for link in list(self._links.values()):

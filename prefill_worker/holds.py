@@ -49,6 +49,10 @@ class Holds:
         self._held: dict[int, _Hold] = {}  # Oldest first.
         self._sending: dict[int, deque[Sequence]] = {}  # The pinned sequence of each transfer under way.
 
+    @property
+    def request_ids(self) -> list[int]:
+        return list(self._held)
+
     def is_granted(self, sequence: Sequence) -> bool:
         return sequence.id in self._granted
 

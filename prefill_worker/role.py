@@ -84,6 +84,10 @@ class PrefillRole:
         self._queue_of.pop(sequence.id).running.remove(sequence)
         self.holds.hand_off_or_hold(sequence, now_s)
 
+    @property
+    def request_ids(self) -> list[int]:
+        return [*self._queue_of, *self.holds.request_ids]
+
     def cancel(self, request_id: int) -> None:
         self.holds.cancel(request_id)
         queue = self._queue_of.pop(request_id, None)

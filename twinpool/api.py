@@ -72,11 +72,7 @@ class Twinpool:
 
     def status(self) -> dict[str, Any]:
         """What `GET /v1/cluster` gives."""
-
-        async def describe() -> dict[str, Any]:
-            return self._service.describe()
-
-        return self._wait(describe())
+        return self._wait(self._service.describe())
 
     async def _generate(self, prompt: Prompt, options: dict[str, Any]) -> Completion:
         with self._service.admit(context := RequestContext(_route(prompt), request_id(None))):

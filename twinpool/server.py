@@ -1,4 +1,4 @@
-"""`twinpool serve`, from the first check to the last process."""
+"""A front end's life, from opening its ports to draining."""
 
 import asyncio
 import ipaddress
@@ -8,8 +8,12 @@ import shlex
 import signal
 import socket
 import ssl
+from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import uvloop
 from aiohttp import web
@@ -24,16 +28,35 @@ from twinpool.runtime import Runtime, open_runtime
 from twinpool.serving.service import Service
 from twinpool.settings.declaration import Settings
 
+if TYPE_CHECKING:
+    from twinpool.serving.model import Model
+
 log = logging.getLogger("twinpool")
 
 _BACKLOG = 4096
 
 
+@dataclass(frozen=True)
+class Ports:
+    http: socket.socket
+    grpc: int | None
+    are_shared: bool = False  # With other front ends.
+
+
 def run(settings: Settings) -> None:
-    tls = tls_context(settings.ssl_certfile, settings.ssl_keyfile) if settings.ssl_certfile else None
+    """For a server with one front end, which is this process."""
+    tls_of(settings)  # To refuse a bad certificate now.
     with listen(settings) as listener, open_runtime(settings, may_fork=True) as runtime:
-        disable_created_metrics()
-        uvloop.run(_serve(runtime, listener, tls))
+
+        async def serve() -> None:
+            on_ready = partial(announce, settings, runtime.model, listener)
+            await FrontEnd(runtime, Ports(listener, settings.grpc_port), on_ready).run()
+
+        uvloop.run(serve())
+
+
+def tls_of(settings: Settings) -> ssl.SSLContext | None:
+    return tls_context(settings.ssl_certfile, settings.ssl_keyfile) if settings.ssl_certfile else None
 
 
 def listen(settings: Settings) -> socket.socket:
@@ -55,47 +78,66 @@ def listen(settings: Settings) -> socket.socket:
     return listener
 
 
-async def _serve(runtime: Runtime, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
+class FrontEnd:
     """SIGTERM lets the requests under way finish. SIGINT, or a second SIGTERM, does not."""
-    settings, service, loop = runtime.settings, runtime.service(for_clients=True), asyncio.get_running_loop()
-    terminated: asyncio.Future[str] = loop.create_future()
 
-    async def work(stack: AsyncExitStack) -> None:
-        grpc_port = await open_ports(stack, settings, service, listener, tls)
-        stack.callback(asyncio.create_task(service.last_hour.sample_forever()).cancel)
+    def __init__(self, runtime: Runtime, ports: Ports, on_ready: Callable[[int | None], None]) -> None:
+        """`on_ready` is given the gRPC port."""
+        disable_created_metrics()
+        self._runtime, self._ports, self._on_ready = runtime, ports, on_ready
+        self._service = runtime.service(for_clients=True)
+        self._draining: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._stack = AsyncExitStack()
+        self._has_started = self._is_terminated = False
+        self._task = asyncio.create_task(self._work())
+
+    async def run(self) -> None:
+        loop, cluster = asyncio.get_running_loop(), self._service.cluster
+        loop.add_signal_handler(signal.SIGINT, self.stop)
+        loop.add_signal_handler(signal.SIGTERM, self._on_sigterm)
+        async with self._stack:
+            self._stack.push_async_callback(cluster.stop)
+            try:
+                with suppress(asyncio.CancelledError):
+                    await self._task
+                if not self._ports.are_shared:
+                    log.info("stopping")
+            finally:
+                cluster.end_requests()
+
+    def drain(self) -> None:
+        if not self._has_started:
+            self.stop()
+        elif not self._draining.done():
+            self._draining.set_result("")
+
+    def stop(self) -> None:
+        self._task.cancel()
+
+    def _on_sigterm(self) -> None:
+        self.stop() if self._is_terminated else self.drain()
+        self._is_terminated = True
+
+    async def _work(self) -> None:
+        service, stack = self._service, self._stack
+        site, grpc_port = await open_ports(stack, self._runtime.settings, service, self._ports)
+        for job in (service.overview.last_hour.sample_forever(), service.shared_limits.follow_forever()):
+            stack.callback(asyncio.create_task(job).cancel)
         await service.cluster.start()
         collector.settle()
-        _announce(settings, service, listener, grpc_port)
-        if reason := await next(asyncio.as_completed([terminated, service.cluster.broken])):
+        self._has_started = True
+        self._on_ready(grpc_port)
+        if reason := await next(asyncio.as_completed([self._draining, service.cluster.broken])):
             raise SetupError(reason)
-        await _drain(service, runtime.shutdown_grace_s)
-
-    def on_sigterm() -> None:
-        if terminated.done() or service.cluster.refusal:
-            task.cancel()
-        else:
-            terminated.set_result("")
-
-    async with AsyncExitStack() as stack:
-        stack.push_async_callback(service.cluster.stop)
-        task = asyncio.create_task(work(stack))
-        loop.add_signal_handler(signal.SIGINT, task.cancel)
-        loop.add_signal_handler(signal.SIGTERM, on_sigterm)
-        try:
-            with suppress(asyncio.CancelledError):
-                await task
-            log.info("stopping")
-        finally:
-            service.cluster.end_requests()
+        if self._ports.are_shared and self._is_terminated:
+            await site.stop()  # The other front ends take the new connections.
+        await _drain(service, self._runtime.shutdown_grace_s)
 
 
 async def open_ports(
-    stack: AsyncExitStack,
-    settings: Settings,
-    service: Service,
-    listener: socket.socket,
-    tls: ssl.SSLContext | None = None,
-) -> int | None:
+    stack: AsyncExitStack, settings: Settings, service: Service, ports: Ports
+) -> tuple[web.SockSite, int | None]:
+    """Also gives the gRPC port."""
     quiet = logging.getLogger("twinpool.aiohttp")
     quiet.disabled = True  # Its report of a malformed request quotes the request.
     app = build_app(service, settings.client_timeout_s, settings.root_path)
@@ -113,15 +155,15 @@ async def open_ports(
     stack.push_async_callback(runner.cleanup)
     if settings.root_path and runner.server:
         strip_root_path(runner.server, settings.root_path)
-    await web.SockSite(runner, listener, ssl_context=tls, backlog=_BACKLOG).start()
-    if settings.grpc_port is None:
-        return None
+    site = web.SockSite(runner, ports.http, ssl_context=tls_of(settings), backlog=_BACKLOG)
+    await site.start()
+    if ports.grpc is None:
+        return site, None
     from twinpool.rpc.server import serving
 
-    host = listener.getsockname()[0]
-    return await stack.enter_async_context(
-        serving(service, host, settings.grpc_port, settings.client_timeout_s, _key_and_certificate(settings))
-    )
+    host, tls = ports.http.getsockname()[0], _key_and_certificate(settings)
+    grpc = serving(service, host, ports.grpc, settings.client_timeout_s, tls, ports.are_shared)
+    return site, await stack.enter_async_context(grpc)
 
 
 def _key_and_certificate(settings: Settings) -> tuple[bytes, bytes] | None:
@@ -143,19 +185,19 @@ async def _drain(service: Service, grace_s: float) -> None:
         await asyncio.wait_for(service.limiter.wait_until_empty(), grace_s)
 
 
-def _announce(settings: Settings, service: Service, listener: socket.socket, grpc_port: int | None) -> None:
+def announce(settings: Settings, model: "Model", listener: socket.socket, grpc_port: int | None) -> None:
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     scheme = "https" if settings.ssl_certfile else "http"
     url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
-    name = service.model.names[0]
-    chat = bool(service.model.chat.template)
+    name = model.names[0]
+    chat = bool(model.chat.template)
     question = "What is the capital of France?"
     fields = {"messages": [{"role": "user", "content": question}]} if chat else {"prompt": question}
     body = shlex.quote(json.dumps({"model": name, **fields, "max_tokens": 64}))
     route = "chat/completions" if chat else "completions"
     key = ' -H "Authorization: Bearer $KEY"' if settings.needs_key else ""
-    if defaults := service.model.sampling_defaults:
+    if defaults := model.sampling_defaults:
         log.info(
             "the model's sampling defaults: %s",
             ", ".join(f"{name} {value}" for name, value in defaults.items()),

@@ -7,6 +7,8 @@ from cluster.control.supervisor import Supervisor
 from cluster.protocol.messages import Notice
 from cluster.snapshot import RolloutState
 
+RolloutRecord = tuple[RolloutState, str | None, int]
+
 
 class Rollout:
     def __init__(self, supervisor: Supervisor) -> None:
@@ -19,6 +21,12 @@ class Rollout:
     def take_outbox(self) -> list[Notice]:
         notices, self._outbox = self._outbox, []
         return notices
+
+    def record(self) -> RolloutRecord:
+        return self.state, self.error, self._proven
+
+    def restore(self, record: RolloutRecord) -> None:
+        self.state, self.error, self._proven = record
 
     def begin(self, revision: int) -> None:
         """It takes the place of any update that is under way."""

@@ -7,6 +7,8 @@
 A worker is ended when any rank's connection closes or its heartbeat stops, when its start no longer
 advances, or when it has drained. It is then fenced, so nothing that it might still say is heard, and a new
 one takes its slot, unless the cluster has shrunk and the slot is off.
+
+A supervisor that takes over from another adopts the workers that were serving, as they report `Ready` again.
 """
 
 import math
@@ -33,9 +35,9 @@ MAX_BACK_OFF_S = 60.0
 FIRST_START_ATTEMPTS = 3
 # Loading holds the GIL for long stretches, so a starting worker may be silent this many times longer.
 STARTING_TIMEOUT_FACTOR = 12
-MIN_LAUNCH_TIMEOUT_S = 120.0  # For a new process to connect to the front end.
+MIN_LAUNCH_TIMEOUT_S = 120.0  # For a new process to connect to the controller.
 REMIND_EVERY_S = 30.0
-_LONGEST_TICK_S = 1.0  # After a longer one, it was the front end that stood still.
+_LONGEST_TICK_S = 1.0  # After a longer one, it was the controller that stood still.
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,31 @@ class Launch:
 @dataclass(frozen=True)
 class End:
     worker_id: str
+
+
+@dataclass(frozen=True)
+class ServingRecord:
+    role: Role
+    role_is_pinned: bool
+    is_draining: bool
+    pids: dict[int, int]
+
+
+@dataclass(frozen=True)
+class SlotRecord:
+    launches: int
+    revision: int
+    error: str | None
+    serving: ServingRecord | None
+
+
+@dataclass(frozen=True)
+class SupervisorRecord:
+    layout: Layout
+    empty_slots: int | None
+    max_model_len: int
+    revision: int
+    slots: dict[str, SlotRecord]
 
 
 @dataclass
@@ -66,6 +93,7 @@ class SlotState:
     stalled_s: float = 0.0  # Since the start of any rank last advanced.
     due_s: float = 0.0  # When dead, the next launch. When draining, the end of its grace period.
     worker: WorkerState | None = None  # The last that was ready here.
+    awaited: ServingRecord | None = None  # The worker of an earlier supervisor, until it is back or lost.
 
     @property
     def pid(self) -> int | None:
@@ -73,7 +101,21 @@ class SlotState:
 
     @property
     def role(self) -> Role:
-        return self.worker.role if self.worker else self.slot.initial_role
+        known = self.worker or self.awaited
+        return known.role if known else self.slot.initial_role
+
+    def record(self) -> SlotRecord:
+        serving = self.awaited
+        if self.worker and self.state in ("ready", "draining"):
+            is_draining = self.state == "draining"
+            serving = ServingRecord(
+                self.worker.role, self.worker.role_is_pinned, is_draining, dict(self.pids)
+            )
+        return SlotRecord(self.launches, self.revision, self.error, serving)
+
+    @property
+    def is_loading(self) -> bool:
+        return self.state == "starting" and not self.awaited
 
     @property
     def all_ranks_connected(self) -> bool:
@@ -129,6 +171,34 @@ class Supervisor:
         all_failed = all(each.refused or each.failed_starts >= FIRST_START_ATTEMPTS for each in on_nodes)
         return on_nodes[0].error if on_nodes and all_failed and not self._roles_started else None
 
+    @property
+    def awaits_workers(self) -> bool:
+        return any(each.awaited for each in self.slot_states.values())
+
+    def record(self) -> SupervisorRecord:
+        slots = {worker_id: each.record() for worker_id, each in self.slot_states.items()}
+        return SupervisorRecord(self.layout, self._empty_slots, self.max_model_len, self.revision, slots)
+
+    def restore(self, record: SupervisorRecord) -> None:
+        """A worker that was still starting is launched again."""
+        self.layout, self._empty_slots = record.layout, record.empty_slots
+        self.max_model_len, self.revision = record.max_model_len, record.revision
+        self._roles_started = {slot.initial_role for slot in record.layout.slots}
+        for slot in record.layout.slots:
+            saved = record.slots[slot.worker_id]
+            self.slot_states[slot.worker_id] = slot_state = SlotState(
+                slot,
+                launches=saved.launches,
+                revision=saved.revision,
+                error=saved.error,
+                awaited=saved.serving,
+            )
+            if saved.serving:
+                slot_state.state, slot_state.pids = "starting", dict(saved.serving.pids)
+                slot_state.silent_s = dict.fromkeys(slot_state.pids, 0.0)
+            else:
+                self._outbox.append(End(slot.worker_id))
+
     def resize(self, workers: int) -> None:
         self._empty_slots = len(self.slot_states) - workers
 
@@ -153,7 +223,7 @@ class Supervisor:
                 )
                 self.lost([worker_id], reason, now_s)
             case Ready():
-                self._on_ready(slot_state, event)
+                self._on_ready(slot_state, event, now_s)
             case StartFailed(reason, short_of_memory):
                 slot_state.refused, slot_state.short_of_memory = True, short_of_memory
                 self.lost([worker_id], reason, now_s)
@@ -166,7 +236,7 @@ class Supervisor:
     def closed(self, worker_id: str, now_s: float) -> None:
         """The connection of one of the worker's ranks has closed."""
         slot_state = self.slot_states[worker_id]
-        slot_state.short_of_memory = slot_state.state == "starting"  # The kernel kills without a word.
+        slot_state.short_of_memory = slot_state.is_loading  # The kernel kills without a word.
         hint = " while starting; is memory short?" if slot_state.short_of_memory else ""
         self.lost([worker_id], f"{worker_id} died{hint}", now_s)
 
@@ -177,13 +247,15 @@ class Supervisor:
             slot_state.error, slot_state.due_s = reason, now_s
             if slot_state.state != "draining":
                 self.deaths.append(Death(now_s, worker_id, reason))
-            if slot_state.state == "starting":
+            if slot_state.awaited:
+                self._log(reason)
+            elif slot_state.state == "starting":
                 back_off_s = min(2.0 ** min(slot_state.failed_starts, 10), MAX_BACK_OFF_S)
                 slot_state.failed_starts += 1
                 slot_state.due_s += back_off_s
                 if not self.reason_to_give_up:
                     self._log(f"{worker_id} did not start, and is tried again in {back_off_s:g} s: {reason}")
-            slot_state.state, slot_state.pids = "dead", {}
+            slot_state.state, slot_state.pids, slot_state.awaited = "dead", {}, None
             self._outbox.append(End(worker_id))
         if any(worker_id in self._router.workers for worker_id in worker_ids):
             self._log(f"{reason}; its requests go on elsewhere")
@@ -216,7 +288,7 @@ class Supervisor:
         self._keep_size(now_s)
         for slot_state in self.slot_states.values():
             is_due = slot_state.state in ("waiting", "dead") and now_s >= slot_state.due_s
-            if replacing and is_due and slot_state.slot.node:
+            if replacing and is_due and not self.awaits_workers and slot_state.slot.node:
                 self._launch(slot_state)
         self._remind(now_s)
 
@@ -224,7 +296,7 @@ class Supervisor:
         silent = []
         for worker_id, slot_state in self.slot_states.items():
             slot_state.silent_s = {rank: seconds + elapsed_s for rank, seconds in slot_state.silent_s.items()}
-            factor = STARTING_TIMEOUT_FACTOR if slot_state.state == "starting" else 1
+            factor = STARTING_TIMEOUT_FACTOR if slot_state.is_loading else 1
             if any(slot_state.silent_s[rank] > factor * self._worker_timeout_s for rank in slot_state.pids):
                 silent.append(worker_id)
         if silent:
@@ -263,6 +335,8 @@ class Supervisor:
             load = each.worker.load_tokens if each.worker else 0
             return each.state == "ready", each.state == "starting", each.slot.node is not None, load
 
+        if self.awaits_workers:
+            return
         staying = [each for each in self.slot_states.values() if each.state != "draining"]
         for place, slot_state in enumerate(sorted(staying, key=merit, reverse=True)):
             worker_id = slot_state.slot.worker_id
@@ -277,20 +351,26 @@ class Supervisor:
                     self._outbox.append(End(worker_id))
                 self.slot_states[worker_id] = SlotState(slot_state.slot, "off")
 
-    def _on_ready(self, slot_state: SlotState, ready: Ready) -> None:
-        slot = slot_state.slot
+    def _on_ready(self, slot_state: SlotState, ready: Ready, now_s: float) -> None:
+        slot, awaited = slot_state.slot, slot_state.awaited
         slot_state.state, slot_state.failed_starts, slot_state.refused = "ready", 0, False
         slot_state.silent_s = dict.fromkeys(slot_state.silent_s, 0.0)
         limits = "" if slot.initial_role in self._roles_started else f"\n{ready.summary}"  # Once for a role.
         self._roles_started.add(slot.initial_role)
-        self._log(f"{slot.worker_id} is ready, pid {slot_state.pid}{limits}", warning=False)
+        self._log(
+            f"{slot.worker_id} is {'back' if awaited else 'ready'}, pid {slot_state.pid}{limits}",
+            warning=False,
+        )
         node = slot.node.id if slot.node else ""
         slot_state.worker = WorkerState(slot.worker_id, slot_state.role, ready, node, slot_state.revision)
+        slot_state.worker.role_is_pinned, slot_state.awaited = bool(awaited and awaited.role_is_pinned), None
         self._router.add_worker(slot_state.worker)
+        if awaited and awaited.is_draining:
+            self.drain(slot_state, now_s)
 
     def _remind(self, now_s: float) -> None:
         """Logs what the missing workers are waiting for."""
-        if now_s < self._remind_s:
+        if now_s < self._remind_s or self.awaits_workers:
             return
         needs = self.layout.missing_resources(self.size)
         for worker_id, slot_state in self.slot_states.items():

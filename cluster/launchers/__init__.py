@@ -25,5 +25,19 @@ class Launcher(Protocol):
     def end(self, worker_id: str) -> None:
         """Kills the worker, even a frozen one, so that its id and its device can be used again."""
 
+    def end_all(self) -> None:
+        """Kills every worker, those of an earlier launcher too."""
+
+    def save(self, key: str, record: bytes) -> None:
+        """Keeps a record for as long as the workers could last."""
+
+    def load(self, key: str) -> bytes:
+        """Empty if there is no such record."""
+
     def close(self) -> None:
-        """Ends every worker, and whatever else the launcher started. May be called twice."""
+        """Ends all that the launcher started, unless it is for the next one to adopt. May be called twice."""
+
+
+def address_of_node(launcher: Launcher, node: Node) -> str:
+    """Where processes on the node listen."""
+    return node.address if launcher.nodes_may_change else "127.0.0.1"

@@ -25,6 +25,7 @@ class LocalLauncher:
         self._processes: dict[str, list[subprocess.Popen[bytes]]] = {}
         self._device_indices: dict[tuple[str, int], int] = {}  # By worker id and rank.
         self._accelerators = given_accelerators()
+        self._records: dict[str, bytes] = {}
 
     def nodes(self) -> list[Node]:
         node = Node(socket.gethostname(), "127.0.0.1", host.usable_cores(), gpus=0, is_here=True)
@@ -39,7 +40,7 @@ class LocalLauncher:
                 [sys.executable, "-P", "-m", worker_process.__name__],
                 stdin=subprocess.PIPE,  # The config holds a secret, which arguments would show.
                 env=host.child_environment() | self._visible_device(config),
-                start_new_session=True,  # Ctrl-C is for the front end, which then ends the workers.
+                start_new_session=True,  # Ctrl-C is for the server, which then ends the workers.
             )
             processes.append(process)
             with cast(IO[bytes], process.stdin) as pipe:
@@ -65,8 +66,17 @@ class LocalLauncher:
     def end(self, worker_id: str) -> None:
         _kill(self._processes.get(worker_id, []))
 
-    def close(self) -> None:
+    def end_all(self) -> None:
         _kill([process for ranks in self._processes.values() for process in ranks])
+
+    def save(self, key: str, record: bytes) -> None:
+        self._records[key] = record
+
+    def load(self, key: str) -> bytes:
+        return self._records.get(key, b"")
+
+    def close(self) -> None:
+        self.end_all()
 
 
 def _kill(processes: list[subprocess.Popen[bytes]]) -> None:

@@ -1,11 +1,14 @@
 """Workers as Ray actors, on the cluster in RAY_ADDRESS or on an embedded one.
 
-The actors belong to this driver, so Ray removes them when it ends, however it ends.
+The actors belong to this driver, so Ray removes them when it ends, however it ends. Those of a launcher with
+a name are detached instead, and the next launcher of that name adopts them. It also claims the name in Ray's
+key-value store, after which the earlier one can neither launch nor end a worker.
 """
 
 import contextlib
 import logging
 import os
+import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -94,8 +97,9 @@ def _resource_options(resources: Mapping[str, float]) -> dict[str, Any]:
 
 
 class RayLauncher:
-    def __init__(self, address: str | None) -> None:
+    def __init__(self, address: str | None, name: str | None = None) -> None:
         self.nodes_may_change = bool(address)
+        self._name = name = name if address else None  # An embedded Ray ends with this process.
         self._unnamed_gpu = CUDA
         options: dict[str, Any] = {}
         if not address:
@@ -113,7 +117,7 @@ class RayLauncher:
             }
         elif "://" in address:
             raise SetupError(
-                f"RAY_ADDRESS is {address}, but the front end must run inside the cluster: use `ray job "
+                f"RAY_ADDRESS is {address}, but the server must run inside the cluster: use `ray job "
                 "submit`, or on one of its nodes set RAY_ADDRESS to `auto` or to the head's host:port"
             )
         import ray  # It reads the environment when imported.
@@ -125,16 +129,41 @@ class RayLauncher:
             # Ray puts the current folder first on its workers' path, where an `engine.py` of the
             # user's would replace the package.
             with contextlib.chdir(Path(__file__).parents[2]):
-                ray.init(address or "local", logging_level=logging.ERROR, **options)
+                ray.init(address or "local", namespace=name, logging_level=logging.ERROR, **options)
         except Exception as error:
             where = f"join the Ray cluster at {address}" if address else "start Ray"
             raise SetupError(f"cannot {where}: {first_line(error)}") from error
+        from ray.experimental import internal_kv
+
+        self._store: Any = internal_kv
+        self._namespace = f"twinpool/{name}"
+        self._records: dict[str, bytes] = {}
+        self._claim = secrets.token_bytes(16)
+        if name:
+            self._store._internal_kv_put("claim", self._claim, namespace=self._namespace)
+
+    def _require_claim(self) -> None:
+        if self._name and self.load("claim") != self._claim:
+            raise SetupError("another controller has taken the workers over")
+
+    def save(self, key: str, record: bytes) -> None:
+        self._require_claim()
+        if self._name:
+            self._store._internal_kv_put(key, record, namespace=self._namespace)
+        else:
+            self._records[key] = record
+
+    def load(self, key: str) -> bytes:
+        if self._name:
+            return self._store._internal_kv_get(key, namespace=self._namespace) or b""
+        return self._records.get(key, b"")
 
     def nodes(self) -> list[Node]:
+        self._require_claim()
         here = self._ray.get_runtime_context().get_node_id()
         alive = [node for node in self._ray.nodes() if node["Alive"]]
         if not any(node["NodeID"] == here for node in alive):
-            raise SetupError("the front end's own node has left the Ray cluster")
+            raise SetupError("the controller's own node has left the Ray cluster")
         return [self._node(node, is_here=node["NodeID"] == here) for node in alive]
 
     def _node(self, ray_node: dict[str, Any], is_here: bool) -> Node:
@@ -156,12 +185,15 @@ class RayLauncher:
 
         bundles = [_bundle(config, node) for config, node in ranks]
         selectors = [{"ray.io/node-id": node.id} for _, node in ranks]
-        group = None
+        self._require_claim()
+        worker_id, group = ranks[0][0].id, None
         if len(ranks) > 1:
-            group = self._ray.util.placement_group(bundles, bundle_label_selector=selectors)
-        launched = self._launched[ranks[0][0].id] = _Launched(group)
+            group = self._ray.util.placement_group(
+                bundles, bundle_label_selector=selectors, **self._detached(worker_id, "group")
+            )
+        launched = self._launched[worker_id] = _Launched(group)
         for (config, _), bundle, selector in zip(ranks, bundles, selectors, strict=True):
-            options = _resource_options(bundle)
+            options = _resource_options(bundle) | self._detached(worker_id, config.rank)
             if group:
                 options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(group, config.rank)
             else:
@@ -169,6 +201,11 @@ class RayLauncher:
             actor = self._ray.remote(TwinpoolWorker).options(**options).remote()
             launched.actors.append(actor)
             launched.runs.append(actor.run.remote(config, hub_environment()))
+
+    def _detached(self, worker_id: str, part: int | str) -> dict[str, str]:
+        """Each name is new, since Ray frees that of a killed actor only some time later."""
+        name = f"{self._name}/{worker_id}/{part}/{secrets.token_hex(4)}"
+        return {"name": name, "lifetime": "detached"} if self._name else {}
 
     def ask_for(self, bundles: list[dict[str, int]]) -> None:
         from ray.autoscaler.sdk import request_resources
@@ -185,15 +222,36 @@ class RayLauncher:
         return None
 
     def end(self, worker_id: str) -> None:
-        if launched := self._launched.pop(worker_id, None):
+        self._require_claim()
+        if self._name:
+            self._launched.pop(worker_id, None)
+            self._end_detached(f"{self._name}/{worker_id}/")
+        elif launched := self._launched.pop(worker_id, None):
             for actor in launched.actors:
                 self._ray.kill(actor)
             if launched.placement_group:
                 self._ray.util.remove_placement_group(launched.placement_group)
 
-    def close(self) -> None:
+    def end_all(self) -> None:
         for worker_id in list(self._launched):
             self.end(worker_id)
+        if self._name:
+            self._require_claim()
+            self._end_detached(f"{self._name}/")
+
+    def _end_detached(self, prefix: str) -> None:
+        util = self._ray.util
+        for name in util.list_named_actors():
+            with contextlib.suppress(ValueError):  # It has just ended by itself.
+                if name.startswith(prefix):
+                    self._ray.kill(self._ray.get_actor(name))
+        for group in util.placement_group_table().values():
+            if group["name"].startswith(prefix) and group["state"] != "REMOVED":
+                util.remove_placement_group(util.get_placement_group(group["name"]))
+
+    def close(self) -> None:
+        if not self._name:
+            self.end_all()
         if self._asked:  # A request outlives the driver that made it.
             self.ask_for([])
         self._ray.shutdown()

@@ -1,8 +1,6 @@
-"""Everything that passes between the router and a worker. `cluster.protocol.wire` derives the protobuf."""
+"""Everything that passes between the controller and a worker, and from a worker to a front end."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import groupby, repeat
 from typing import Literal
 
 from decode_worker.reservations import ReservationPreempted
@@ -11,7 +9,7 @@ from engine.models.adapters.weights import InstallAdapterLayer
 from engine.scheduling.blocks import BLOCK_SIZE
 from engine.scheduling.cost import CostModel, Shape
 from engine.scheduling.kv.holdings import Held
-from engine.scheduling.request import PromptScores, Request, Tile, Token, plain_sample
+from engine.scheduling.request import PromptScores, Request, Tile, Token
 from engine.scheduling.tiers.copies import CopySpeeds, Peer
 from kvtransfer.protocol import (
     Connect,
@@ -29,12 +27,41 @@ TIERS = ("pool", "host", "disk", "peer")
 
 
 @dataclass(frozen=True, slots=True)
+class TokenPort:
+    """Where a front end that has a process of its own listens for workers."""
+
+    address: str
+    token: str = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Outlet:
+    """Where a stream's tokens are diverted to; see `cluster.worker.diversion`."""
+
+    port: TokenPort
+    handle: int  # The front end's name for the request.
+
+
+@dataclass(slots=True)
+class Direct:
+    """A token on its way from a worker straight to a front end."""
+
+    handle: int
+    token: Token
+
+
+@dataclass(frozen=True, slots=True)
 class Submit:
     """Run this request. With a link, prefill it, sample one token and send the KV over that link."""
 
     request: Request
     link_id: int | None = None
     lender: Peer | None = None  # It has more of the prompt's KV, which is to be pulled first.
+    outlet: Outlet | None = None
+
+    @property
+    def bulk_bytes(self) -> int:
+        return self.request.bulk_bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +70,7 @@ class Reserve:
 
     request: Request
     link_id: int
+    outlet: Outlet | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,15 +94,27 @@ class LimitStepTokens:
 
 @dataclass(frozen=True, slots=True)
 class LeaderAddress:
-    """Where a worker's leader rank listens for its other ranks. The front end passes it on to them."""
+    """Where a worker's leader rank listens for its other ranks. The controller passes it on to them."""
 
     host: str
     store_port: int
     orders_port: int
 
 
+@dataclass(frozen=True, slots=True)
+class Reset:
+    """There is a new controller: drop every request and link, and report the caches and the gauges again."""
+
+
+@dataclass(frozen=True, slots=True)
+class Heartbeat:
+    """Sent twice a second, both ways. A worker sends it only while its step loop is idle or on time."""
+
+
 Command = (
     LeaderAddress
+    | Heartbeat
+    | Reset
     | InstallAdapterLayer
     | LimitStepTokens
     | Submit
@@ -100,11 +140,6 @@ class Starting:
     """A rank's start-up has advanced. A worker has hung if none of its ranks sends this for a long time."""
 
     stage: str | None = None  # Completes "it hung while ...". None if the stage is still the same.
-
-
-@dataclass(frozen=True, slots=True)
-class Heartbeat:
-    """Sent twice a second, for as long as the step loop is idle or on time."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -229,10 +264,6 @@ class Status:
     disk_hit_tokens: int = 0
     peer_hit_tokens: int = 0
 
-    @property
-    def hit_tokens(self) -> dict[str, int]:
-        return {tier: getattr(self, f"{tier}_hit_tokens") for tier in TIERS}
-
 
 @dataclass(frozen=True, slots=True)
 class StepTimed:
@@ -265,63 +296,25 @@ class Notice:
     warning: bool = True
 
 
-Event = (
-    Hello | LeaderAddress | Heartbeat | Leaving | Ready | StartFailed | Status | Notice | PrefillStarted
-    | PromptScores | Token | PrefillProgress | SpeedReport | StepTimed | ConfirmIdle
-    | Grant | FirstToken | Received
-    | HandoffFailed | ReservationPreempted | LinkUp | LinkDown | Starting | Held
-)  # fmt: skip
-
-
 @dataclass(frozen=True, slots=True)
-class Commands:
-    items: tuple[Command, ...]
-
-
-@dataclass(frozen=True, slots=True)
-class Tokens:
-    """A run of `Token`s with no logprobs and no finish reason, in columns, which decode far faster."""
+class Generated:
+    """How many more tokens each of these requests has had diverted. It comes with the heartbeats."""
 
     request_ids: tuple[int, ...]
-    token_ids: tuple[int, ...]
-    cached_tokens: tuple[int, ...]
+    counts: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
-class Events:
-    items: tuple[Event | Tokens, ...]
+class Undelivered:
+    """The connection to the request's outlet has failed."""
 
-    @classmethod
-    def of(cls, events: Iterable[Event]) -> "Events":
-        items: list[Event | Tokens] = []
-        for plain, run in groupby(events, _is_plain):
-            if plain:
-                rows = [
-                    (each.request_id, each.sample.token_id, each.cached_tokens)
-                    for each in run
-                    if isinstance(each, Token)
-                ]
-                items.append(Tokens(*zip(*rows, strict=True)))
-            else:
-                items += run
-        return cls(tuple(items))
-
-    def expanded(self) -> list[Event]:
-        """The inverse of `of`."""
-        events: list[Event] = []
-        for item in self.items:
-            if isinstance(item, Tokens):
-                events += map(
-                    Token,
-                    item.request_ids,
-                    map(plain_sample, item.token_ids),
-                    repeat(None),
-                    item.cached_tokens,
-                )
-            else:
-                events.append(item)
-        return events
+    request_id: int
 
 
-def _is_plain(event: Event) -> bool:
-    return isinstance(event, Token) and not event.finish_reason and event.sample.logprob is None
+LifecycleEvent = Hello | Starting | Ready | StartFailed | Heartbeat | Leaving
+Event = (
+    LifecycleEvent | LeaderAddress | Status | Notice | PrefillStarted
+    | PromptScores | Token | PrefillProgress | SpeedReport | StepTimed | ConfirmIdle
+    | Grant | FirstToken | Received
+    | HandoffFailed | ReservationPreempted | LinkUp | LinkDown | Held | Generated | Undelivered
+)  # fmt: skip

@@ -85,14 +85,16 @@ class WorkerConfig:
     links: int  # The most that it may have.
     late_timeout_s: float  # How long a step or a KV transfer may be overdue.
     host: str  # The address that its own sockets listen on.
-    router_address: str
-    router_token: str = field(repr=False)  # Valid once, for this launch.
+    controller_address: str
+    controller_token: str = field(repr=False)  # For this launch. Each controller takes it once.
     link_secret: str = field(repr=False)  # The same for the whole cluster.
     times_steps: bool = False  # It reports each step as `StepTimed`.
     parallel: Parallel = WHOLE
     rank: int = 0
     routes_per_link: int = 1
     context_is_agreed: bool = False  # `engine_config.max_model_len` is what the running cluster serves.
+    silence_timeout_s: float = 10.0  # After this, it looks for a new controller or gives a front end up.
+    claim_timeout_s: float = 0.0  # How long it waits while nothing listens at the controller's address.
 
     @property
     def shard(self) -> Shard:

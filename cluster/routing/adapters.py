@@ -1,6 +1,6 @@
 """Which LoRA adapter is in which slot. Every worker has all of them. Pure.
 
-The front end keeps their weights and sends them as commands. So a worker needs no file, and since its
+The controller keeps their weights and sends them as commands. So a worker needs no file, and since its
 commands arrive in order, it has an adapter before any request that names it.
 """
 
@@ -23,11 +23,20 @@ class _Installed:
             yield InstallAdapterLayer(self.adapter.slot, layer, tensors)
 
 
+AdaptersRecord = tuple[dict[str, Adapter], dict[int, _Installed]]
+
+
 class Adapters:
     def __init__(self, dispatcher: Dispatcher, slots: int) -> None:
         self._dispatcher, self.slots = dispatcher, slots
         self.by_name: dict[str, Adapter] = {}  # Replaced, and never changed, so that a caller may keep it.
         self._by_slot: dict[int, _Installed] = {}  # A removed adapter stays until its slot is taken.
+
+    def record(self) -> AdaptersRecord:
+        return self.by_name, dict(self._by_slot)
+
+    def restore(self, record: AdaptersRecord) -> None:
+        self.by_name, self._by_slot = record
 
     def add(self, name: str, source: str, weights: AdapterWeights) -> None:
         """It replaces any adapter of that name, whose requests end on the weights that they began with."""
@@ -55,7 +64,7 @@ class Adapters:
     def can_serve(self, request: Request) -> bool:
         """False if its adapter has lost its slot since the request was validated."""
         slot = request.adapter_slot
-        return not slot or self._by_slot[slot].adapter.key in request.extra_keys
+        return not slot or (slot in self._by_slot and self._by_slot[slot].adapter.key in request.extra_keys)
 
     def _send(self, worker_id: str, installed: _Installed) -> None:
         for command in installed.commands():

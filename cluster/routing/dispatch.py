@@ -7,8 +7,8 @@ about the old id matches nothing.
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from itertools import count
-from typing import Literal
 
+from cluster.calls import Divert, Fail, Recall
 from cluster.protocol.messages import Cancel, Command, Notice, Reserve, Submit
 from cluster.routing.links import Link, Links
 from cluster.routing.load import Placement, RequestLoad
@@ -32,27 +32,18 @@ class Deliver:
     item: Token | PromptScores
 
 
-FailureCause = Literal["no_worker", "poison"]
-
-
-@dataclass(frozen=True, slots=True)
-class Fail:
-    handle: int
-    why: FailureCause
-
-
-Effect = Send | Deliver | Fail | Notice
+Effect = Send | Deliver | Divert | Recall | Fail | Notice
 
 
 class Dispatcher:
-    def __init__(self) -> None:
+    def __init__(self, first_id: int = 1) -> None:
         self.workers: dict[str, WorkerState] = {}
-        self.links = Links(self.workers, self.send)
+        self.links = Links(self.workers, self.send, first_id)
         self.placer = Placer(self.workers, self.links)
         self.requests = RequestTable()
         self.totals = Totals()
         self.outbox: list[Effect] = []
-        self.ids = count(1)  # For handles, request ids and tickets.
+        self.ids = count(first_id)  # For handles, request ids and tickets.
         self.now_s = 0.0  # Of the latest event or tick.
 
     def send(self, worker_id: str, command: Command) -> None:
@@ -61,20 +52,26 @@ class Dispatcher:
 
     def place(self, tracked: TrackedRequest, placement: Placement | None = None) -> None:
         """Sends a parked request to the placer's choice of workers. With no open worker it stays parked."""
+        if tracked.diverted:
+            return
         request = replace(
             tracked.request,
             id=next(self.ids),
             output=tuple(tracked.output),
             scored_tokens=tracked.scored_tokens,
         )
-        placement = placement or self.placer.choose(request)
+        choose = self.placer.after_failed_handoff if tracked.handoff_failed else self.placer.choose
+        placement, tracked.handoff_failed = placement or choose(request), False
         if not placement:
             return
         estimate, timeline = placement.estimate, tracked.timeline
         link = self.links.get(estimate.link_id) if estimate.link_id else None
-        tracked.request = request = replace(request, marks=placement.marks)
+        if placement.marks is not request.marks:
+            request = replace(request, marks=placement.marks)
+        tracked.request = request
+        outlet = None if estimate.decode_worker.isolated else tracked.outlet  # A trial watches each token.
         lender = estimate.reuse.lender.ready.peer if estimate.reuse.lender else None
-        self.requests.move(tracked, Placed(RequestLoad(placement), link))
+        self.requests.move(tracked, Placed(RequestLoad(placement), link, outlet))
         timeline.workers = tracked.worker_ids
         timeline.attempts.append(Attempt(estimate.prefill_worker.id, estimate.decode_worker.id))
         if not timeline.placement:
@@ -84,10 +81,10 @@ class Dispatcher:
         self.totals.routes[estimate.route] += 1
         if link:
             link.handoffs += 1
-            self.send(link.receiver, Reserve(request.without_pixels(), link.id))
+            self.send(link.receiver, Reserve(request.without_pixels(), link.id, outlet))
             self.send(link.sender, Submit(request, link.id, lender))
         else:
-            self.send(estimate.decode_worker.id, Submit(request, None, lender))
+            self.send(estimate.decode_worker.id, Submit(request, None, lender, outlet))
 
     def place_parked(self) -> None:
         """Places the parked requests, in their order of arrival."""
@@ -105,6 +102,8 @@ class Dispatcher:
             placed.load.leave(worker)
             self.send(worker.id, Cancel(tracked.request.id))
         self.requests.move(tracked, Parked())
+        if tracked.diverted and cause:
+            self.outbox.append(Recall(tracked.handle))
 
     def interrupt(self, tracked: TrackedRequest, cause: ResumeCause) -> None:
         """Withdraws a request that will have to resume, and counts that."""
@@ -120,8 +119,8 @@ class Dispatcher:
     def recompute(self, tracked: TrackedRequest) -> None:
         """After a failed hand-off, places the request on one worker that does both phases."""
         self.interrupt(tracked, "handoff")
-        if placement := self.placer.after_failed_handoff(tracked.resumed):
-            self.place(tracked, placement)
+        tracked.handoff_failed = True
+        self.place(tracked)
 
     def recompute_all_on(self, closed_links: list[Link]) -> None:
         for link in closed_links:

@@ -43,13 +43,15 @@ class Link:
 class Links:
     """Links every pair while both have room for one more, and beyond that spreads the links evenly."""
 
-    def __init__(self, workers: dict[str, WorkerState], send: Callable[[str, Command], None]) -> None:
+    def __init__(
+        self, workers: dict[str, WorkerState], send: Callable[[str, Command], None], first_id: int
+    ) -> None:
         self._workers, self._send = workers, send
         self._open: dict[int, Link] = {}
         self._pairs: dict[str, dict[str, Link]] = {}  # By one end, then the other. Cut links stay here.
         self._cut: dict[Link, float] = {}  # With when to try the pair again.
         self._retired: dict[str, dict[Link, None]] = {}  # By either end. They still take its memory.
-        self._ids = count(1)
+        self._ids = count(first_id)
 
     def get(self, link_id: int) -> Link | None:
         return self._open.get(link_id)

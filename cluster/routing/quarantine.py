@@ -35,7 +35,8 @@ class Quarantine:
 
     @property
     def _suspects(self) -> list[TrackedRequest]:
-        return self._dispatcher.requests.waiting_as(Suspect)
+        """Those that can be placed."""
+        return [each for each in self._dispatcher.requests.waiting_as(Suspect) if not each.diverted]
 
     def is_on_trial(self, tracked: TrackedRequest) -> bool:
         return self.trial is not None and self.trial.suspect is tracked
@@ -93,7 +94,7 @@ class Quarantine:
         """Returns the culprit, if a worker died with a suspect alone on it. The other suspects go free."""
         if not (self.trial and self.trial.worker.id in worker_ids and (culprit := self._close())):
             return None
-        for acquitted in self._suspects:
+        for acquitted in self._dispatcher.requests.waiting_as(Suspect):
             acquitted.deaths = DEATHS_TO_SUSPECT - 1  # One more death makes it a suspect again.
             self._dispatcher.requests.move(acquitted, Parked())
         return culprit

@@ -3,13 +3,17 @@
 submit -> Placed <-> Parked     no worker can take it
                  <-> Paused     its client is not reading
                  <-> Suspect    workers died under it, and it waits to run alone
+
+A request whose tokens were diverted to its front end is not placed again until that has sent them back.
 """
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
+from cluster.protocol.messages import Outlet
 from cluster.routing.links import Link
 from cluster.routing.load import RequestLoad
+from cluster.routing.workers import WorkerState
 from cluster.timeline import Timeline
 from engine.scheduling.request import Request
 
@@ -20,6 +24,7 @@ class Placed:
 
     load: RequestLoad
     link: Link | None  # Until its KV has crossed.
+    outlet: Outlet | None = None
     prefill_ended_s: float = 0.0
 
 
@@ -41,6 +46,14 @@ class Paused:
 State = Placed | Parked | Suspect | Paused
 
 
+@dataclass(slots=True)
+class Diverted:
+    """A worker sends the request's tokens straight to its front end, so the router's `output` lacks them."""
+
+    worker: WorkerState
+    tokens: int = 0  # That it has reported.
+
+
 @dataclass(eq=False)
 class TrackedRequest:
     """Enough to place the request again, on any worker."""
@@ -51,6 +64,9 @@ class TrackedRequest:
     output: list[int] = field(default_factory=list)
     scored_tokens: int = 1  # The prompt's logprobs have been delivered up to this position.
     deaths: int = 0  # Of workers, while it was on them.
+    outlet: Outlet | None = None
+    diverted: Diverted | None = None
+    handoff_failed: bool = False  # So its next placement has none.
 
     @property
     def handle(self) -> int:

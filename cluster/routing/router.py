@@ -12,23 +12,28 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
+from cluster.calls import Divert, Fail
+from cluster.errors import Why
 from cluster.protocol.messages import (
     ConfirmIdle,
     Event,
+    Generated,
     LimitStepTokens,
     Notice,
+    Outlet,
     PrefillProgress,
     PrefillStarted,
     Role,
     SpeedReport,
     Status,
+    Undelivered,
 )
 from cluster.routing.adapters import Adapters
 from cluster.routing.delivery import Delivery
-from cluster.routing.dispatch import Dispatcher, Effect, Fail, FailureCause
+from cluster.routing.dispatch import Dispatcher, Effect
 from cluster.routing.load import Placement
 from cluster.routing.quarantine import Quarantine
-from cluster.routing.requests import Parked, Paused, Placed, Suspect, TrackedRequest
+from cluster.routing.requests import Diverted, Parked, Paused, Placed, Suspect, TrackedRequest
 from cluster.routing.workers import WorkerState
 from cluster.timeline import Timeline
 from decode_worker.reservations import ReservationPreempted
@@ -37,14 +42,15 @@ from engine.scheduling.request import PromptScores, Request, Token
 from kvtransfer.protocol import FirstToken, Grant, HandoffFailed, LinkDown, LinkUp, Received
 
 _RequestEvent = PrefillStarted | PrefillProgress | PromptScores | Grant | FirstToken | Received
-_PlacementFailure = HandoffFailed | ReservationPreempted
+_PlacementFailure = HandoffFailed | ReservationPreempted | Undelivered
 
 
 class Router:
     """Every method only records effects. The caller carries out what `take_outbox` returns."""
 
-    def __init__(self, outage_timeout_s: float = math.inf, adapter_slots: int = 0) -> None:
-        self._dispatcher = dispatcher = Dispatcher()
+    def __init__(self, outage_timeout_s: float = math.inf, adapter_slots: int = 0, first_id: int = 1) -> None:
+        """`first_id` is above every id of a request or a link that an earlier router has used."""
+        self._dispatcher = dispatcher = Dispatcher(first_id)
         self.workers, self.links, self.placer = dispatcher.workers, dispatcher.links, dispatcher.placer
         self.totals = dispatcher.totals
         self.adapters = Adapters(dispatcher, adapter_slots)
@@ -87,10 +93,21 @@ class Router:
         self.placer.arrivals.append(placement)
 
     def submit(
-        self, request: Request, timeline: Timeline, placement: Placement | None = None, turn: int = 0
+        self,
+        request: Request,
+        timeline: Timeline,
+        placement: Placement | None = None,
+        turn: int = 0,
+        outlet: Outlet | None = None,
     ) -> int:
         """Returns the request's handle. A placement that is given must be the placer's latest."""
-        tracked = TrackedRequest(replace(request, turn=turn, arrival=next(self._dispatcher.ids)), timeline)
+        tracked = TrackedRequest(
+            replace(request, turn=turn, arrival=next(self._dispatcher.ids)),
+            timeline,
+            output=list(request.output),
+            scored_tokens=request.scored_tokens,
+            outlet=outlet,
+        )
         self._requests.add(tracked)
         self._dispatcher.place(tracked, placement)
         return tracked.handle
@@ -104,6 +121,25 @@ class Router:
         self._delivery.forget(tracked)
         if self._quarantine.is_on_trial(tracked):
             self._end_trial_turn()
+
+    def close(self, handle: int, tokens: int, has_finished: bool) -> None:
+        """Cancels a request of which its front end has had so many tokens."""
+        if (tracked := self._requests.by_handle.get(handle)) and (diverted := tracked.diverted):
+            self._count_diverted(tracked, tokens - len(tracked.output) - diverted.tokens)
+            if has_finished and isinstance(tracked.state, Placed):
+                self.placer.learn_output(tracked.request, tracked.state.load)
+        self.cancel(handle)
+
+    def recalled(self, handle: int, output: tuple[int, ...]) -> None:
+        """Takes a front end's answer to `Recall`."""
+        if not ((tracked := self._requests.by_handle.get(handle)) and (diverted := tracked.diverted)):
+            return
+        self._count_diverted(tracked, len(output) - len(tracked.output) - diverted.tokens)
+        tracked.output, tracked.diverted = list(output), None
+        if isinstance(tracked.state, Parked):
+            self._dispatcher.place(tracked)
+        elif isinstance(tracked.state, Suspect):
+            self._move_requests()
 
     def pause(self, handle: int) -> None:
         """Frees the request's batch slot and blocks until `unpause`. A suspect on trial just goes on."""
@@ -190,8 +226,8 @@ class Router:
         _placed(self._requests.placed[request_id]).load.add_tokens(tokens)
 
     def _on_token(self, worker: WorkerState, tracked: TrackedRequest, token: Token, now_s: float) -> None:
-        load, timeline = _placed(tracked).load, tracked.timeline
-        estimate = load.estimate
+        placed, timeline = _placed(tracked), tracked.timeline
+        load, estimate = placed.load, placed.load.estimate
         load.add_tokens(1)
         tracked.output.append(token.sample.token_id)
         self.totals.tokens[worker.role] += 1
@@ -207,8 +243,19 @@ class Router:
             self.placer.learn_output(tracked.request, load)
             load.leave(worker)  # It has dropped the request already, and needs no `Cancel`.
             self.cancel(tracked.handle)
+        elif placed.outlet and worker is estimate.decode_worker:
+            tracked.diverted = Diverted(worker)
+            self._dispatcher.outbox.append(Divert(tracked.handle, token.request_id))
         elif worker.isolated and self._quarantine.has_cleared(tracked):
             self._end_trial_turn()
+
+    def _count_diverted(self, tracked: TrackedRequest, tokens: int) -> None:
+        if (diverted := tracked.diverted) and tokens > 0:
+            diverted.tokens += tokens
+            diverted.worker.generated_tokens += tokens
+            self.totals.tokens[diverted.worker.role] += tokens
+            if isinstance(tracked.state, Placed):
+                tracked.state.load.add_tokens(tokens)
 
     def _on_progress(self, tracked: TrackedRequest, event: _RequestEvent, now_s: float) -> None:
         """Follows a prefill and its hand-off, and relays the hand-off's messages between its two ends."""
@@ -240,6 +287,10 @@ class Router:
             tracked.timeline.resumes += 1
             dispatcher.withdraw(tracked, "preemption")
             dispatcher.place(tracked)
+        elif isinstance(event, Undelivered):
+            tracked.outlet = None  # From now on its tokens pass through here.
+            dispatcher.interrupt(tracked, "connection")
+            dispatcher.place(tracked)
         elif tracked.link:
             dispatcher.outbox.append(Notice(f"recomputing a prompt, because {event.reason}"))
             dispatcher.recompute(tracked)
@@ -253,10 +304,17 @@ class Router:
                 totals.draft_tokens += event.draft_tokens - previous.draft_tokens
                 totals.accepted_draft_tokens += event.accepted_draft_tokens - previous.accepted_draft_tokens
                 totals.encoded_tiles += event.encoded_tiles - previous.encoded_tiles
-                totals.hit_tokens.update(event.hit_tokens)
-                totals.hit_tokens.subtract(previous.hit_tokens)
+                hits = totals.hit_tokens
+                hits["pool"] += event.pool_hit_tokens - previous.pool_hit_tokens
+                hits["host"] += event.host_hit_tokens - previous.host_hit_tokens
+                hits["disk"] += event.disk_hit_tokens - previous.disk_hit_tokens
+                hits["peer"] += event.peer_hit_tokens - previous.peer_hit_tokens
             case Held() if worker.ready.capacity.prefix_caching:
                 worker.prefixes.report(event)
+            case Generated(request_ids, counts):
+                for request_id, tokens in zip(request_ids, counts, strict=True):
+                    if tracked := self._requests.placed.get(request_id):
+                        self._count_diverted(tracked, tokens)
             case SpeedReport():
                 worker.speed = event
             case LinkUp(link_id):
@@ -292,7 +350,7 @@ class Router:
             if now_s - waiting.outage_began_s >= self._outage_timeout_s:
                 self._fail(tracked, "no_worker")
 
-    def _fail(self, tracked: TrackedRequest, why: FailureCause) -> None:
+    def _fail(self, tracked: TrackedRequest, why: Why) -> None:
         self.cancel(tracked.handle)
         self._dispatcher.outbox.append(Fail(tracked.handle, why))
 

@@ -6,7 +6,17 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from cluster.protocol.messages import Cancel, Command, Event, LeaderAddress, Reserve, StepTimed, Submit
+from cluster.protocol.messages import (
+    Cancel,
+    Command,
+    Event,
+    Heartbeat,
+    LeaderAddress,
+    Reserve,
+    Reset,
+    StepTimed,
+    Submit,
+)
 from cluster.worker.policy import WorkerPolicy
 from cluster.worker.rank_group import RankGroup
 from engine.execution.runner import Runner, Step
@@ -110,8 +120,13 @@ class Worker:
                         self._send([message])
                     case InstallAdapterLayer():
                         self._adapter_layers.append(message)
-                    case LeaderAddress():
-                        pass  # Only for the other ranks.
+                    case LeaderAddress() | Heartbeat():
+                        pass  # These end in the network's thread.
+                    case Reset():
+                        for request_id in self._policy.request_ids:
+                            self._runner.sampler.forget(request_id)
+                        self._policy.handle(message, time.monotonic())
+                        self.transfers.disconnect_all()
                     case Cancel(request_id):
                         self._runner.sampler.forget(request_id)
                         self._policy.handle(message, time.monotonic())

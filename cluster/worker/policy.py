@@ -17,6 +17,7 @@ from cluster.protocol.messages import (
     PrefillProgress,
     PrefillStarted,
     Reserve,
+    Reset,
     Role,
     SpeedReport,
     Status,
@@ -43,6 +44,7 @@ Input = (
     | Submit
     | Reserve
     | Cancel
+    | Reset
     | ConfirmIdle
     | Grant
     | Announce
@@ -119,6 +121,10 @@ class WorkerPolicy:
             block_size=pool.block_size,
         )
 
+    @property
+    def request_ids(self) -> set[int]:
+        return {*self.prefill.request_ids, *self.decode.request_ids, *self._unstarted}
+
     def handle(self, message: Input, now_s: float) -> None:
         match message:
             case Submit():
@@ -128,6 +134,8 @@ class WorkerPolicy:
                 self.decode.admit(now_s)  # The grant need not wait for the running step.
             case Cancel(request_id):
                 self._drop(request_id)
+            case Reset():
+                self._reset()
             case LimitStepTokens(tokens):
                 self.scheduler.budget.tokens_beside_streams = tokens
             case ConfirmIdle():
@@ -318,6 +326,14 @@ class WorkerPolicy:
         self._unstarted.discard(request_id)
         self.prefill.cancel(request_id)
         self.decode.cancel(request_id)
+
+    def _reset(self) -> None:
+        for request_id in sorted(self.request_ids):
+            self._drop(request_id)
+        self.scheduler.budget.tokens_beside_streams = self._idle_confirmation = None
+        self.scheduler.kv.pool.holdings.report_all()
+        self._status = astuple(Status())
+        self._outbox.append(self._speed)
 
     def _report_started(self, plan: Plan) -> None:
         started = dict.fromkeys(chunk.request_id for chunk in plan if chunk.request_id in self._unstarted)

@@ -1,7 +1,7 @@
 """A worker's ranks: how they find each other, and how the leader rank's orders reach the others.
 
 Only the leader has a policy. It sends each step and each transfer to every other rank, in order, and they
-report what their shard routes have done. No rank outlives another: the front end replaces the whole worker.
+report what their shard routes have done. No rank outlives another: the controller replaces the whole worker.
 """
 
 import socket
@@ -15,7 +15,7 @@ from itertools import islice
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from queue import SimpleQueue
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -35,26 +35,27 @@ from engine.scheduling.plan import Plan
 from engine.scheduling.tiers.copies import Copy, CopyEnded
 from kvtransfer.channel import LinkSettings
 from kvtransfer.groups import listen, open_rendezvous
-from kvtransfer.protocol import Connect, Disconnect, RouteReport, Transfer
+from kvtransfer.protocol import Connect, Disconnect, LinkReport, RouteReport, Transfer
 from kvtransfer.tiers.copier import Copier
 from kvtransfer.transport import Transport
 
-# Long enough for a rank that downloads and loads weights. The front end notices one that is stuck.
+# Long enough for a rank that downloads and loads weights. The controller notices one that is stuck.
 _TIMEOUT = timedelta(hours=6)
 
 
-@dataclass(frozen=True, slots=True)
-class _Order:
-    order: EncodedStep | Connect | Disconnect | Transfer | Copy
-    running_steps: int  # How many of the steps before this order the leader has yet to commit.
+_Order = EncodedStep | Connect | Disconnect | Transfer | Copy
 
 
 @dataclass(frozen=True, slots=True)
-class _Report:
-    report: RouteReport | CopyEnded
+class _Route:
+    link_id: int
+    route: int
 
 
-_ORDERS, _REPORTS = wire.Codec(_Order), wire.Codec(_Report)
+# An order is followed by how many of the steps before it the leader has yet to commit.
+_ORDERS = wire.Codec[Any](_Order | int)
+# A link's report is followed by its route.
+_REPORTS = wire.Codec[Any](CopyEnded | LinkReport | _Route)
 
 
 class RankGroup:
@@ -85,7 +86,7 @@ class RankGroup:
         send: Callable[[list[Event]], None],
         leader: Callable[[], LeaderAddress],
     ) -> "RankGroup":
-        """Connects all of a worker's ranks. `leader` blocks until the front end relays its address."""
+        """Connects all of a worker's ranks. `leader` blocks until the controller relays its address."""
         shard, secret = config.shard, config.link_secret.encode()
         if shard.parallel.ranks == 1:
             return cls()
@@ -115,10 +116,10 @@ class RankGroup:
 
     # On the leader rank
 
-    def order(self, order: EncodedStep | Connect | Disconnect | Transfer | Copy) -> None:
+    def order(self, order: _Order) -> None:
         """Sends an order to every other rank."""
         with self._writing:
-            self._write(_ORDERS.encode(_Order(order, self._running_steps)))
+            self._write(_ORDERS.encode([order, self._running_steps]))
             if isinstance(order, EncodedStep):
                 self._running_steps += 1
 
@@ -134,8 +135,13 @@ class RankGroup:
 
     def listen(self, on_report: Callable[[RouteReport | CopyEnded], None]) -> None:
         """Passes on what the other ranks report of their shard routes and copies."""
+
+        def on_data(data: bytes) -> None:
+            report, *routes = _REPORTS.decode(data)
+            on_report(RouteReport(routes[0].link_id, routes[0].route, report) if routes else report)
+
         for connection in self._connections:
-            _read_forever(connection, lambda data: on_report(_REPORTS.decode(data).report))
+            _read_forever(connection, on_data)
 
     # On the other ranks
 
@@ -154,9 +160,9 @@ class RankGroup:
 
         def on_order(data: bytes) -> None:
             nonlocal progress
-            message = _ORDERS.decode(data)
-            last_committed = next(islice(recent_ends, message.running_steps, None), None)
-            match order := message.order:
+            order, running_steps = _ORDERS.decode(data)
+            last_committed = next(islice(recent_ends, running_steps, None), None)
+            match order:
                 case EncodedStep():
                     recent_ends.appendleft(LayerProgress(device))
                     steps.put((order, progress, recent_ends[0]))
@@ -183,7 +189,10 @@ class RankGroup:
             step_end.all_layers_done()
 
     def _report(self, report: RouteReport | CopyEnded) -> None:
-        self._write(_REPORTS.encode(_Report(report)))
+        if isinstance(report, RouteReport):
+            self._write(_REPORTS.encode([report.report, _Route(report.link_id, report.route)]))
+        else:
+            self._write(_REPORTS.encode([report]))
 
     def _write(self, data: bytes) -> None:
         with self._writing:
@@ -206,7 +215,7 @@ def _authenticated(raw: socket.socket, secret: bytes, is_leader: bool) -> Connec
 
 def _read_forever(connection: Connection, on_message: Callable[[bytes], None]) -> None:
     def read() -> None:
-        with suppress(EOFError, ConnectionError):  # The front end learns of that rank's death by itself.
+        with suppress(EOFError, ConnectionError):  # The controller learns of that rank's death by itself.
             while True:
                 on_message(connection.recv_bytes())
 

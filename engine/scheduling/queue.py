@@ -1,6 +1,7 @@
 """Sequences that wait to be admitted."""
 
 import heapq
+from collections.abc import Iterator
 from itertools import count
 
 from engine.scheduling.sequence import Sequence
@@ -19,6 +20,10 @@ class WaitingQueue:
 
     def __len__(self) -> int:
         return len(self._live)
+
+    def __iter__(self) -> Iterator[int]:
+        """The request ids, in no order."""
+        return iter(self._live)
 
     def push(self, sequence: Sequence, key: Key) -> None:
         ticket = next(self._tickets)

@@ -110,6 +110,11 @@ class Request:
         """Whether its KV can only be received, and not computed."""
         return bool(self.tiles) and not self.tiles[0].inputs
 
+    @property
+    def bulk_bytes(self) -> int:
+        """About how large it is on the wire."""
+        return 4 * len(self.prompt) + sum(len(tile.inputs) for tile in self.tiles)
+
     def without_pixels(self) -> "Request":
         if not self.tiles:
             return self

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from cluster.launchers.local import LocalLauncher
 from twinpool.bench.client import Endpoint
-from twinpool.runtime import Runtime
-from twinpool.server import listen, open_ports
+from twinpool.runtime import OwnController, Runtime
+from twinpool.server import Ports, listen, open_ports
 from twinpool.serving.service import Service
 from twinpool.settings.declaration import Settings
 
@@ -17,6 +17,8 @@ OWN_USE = {
     "host": "127.0.0.1",
     "port": 0,
     "grpc_port": None,
+    "controller_address": None,
+    "front_ends": None,
     "api_key": (),
     "tenants_file": None,
     "ssl_certfile": None,
@@ -34,9 +36,12 @@ async def own_server(
     """New workers with these settings, for the model that `runtime` has described."""
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(listen(settings))
-        service = replace(runtime, settings=settings, launcher=LocalLauncher()).service()
-        service.cluster.timed_steps = [] if time_steps else None
+        assert isinstance(runtime.controller, OwnController)
+        controller = replace(runtime.controller, launcher=LocalLauncher())
+        service = replace(runtime, settings=settings, controller=controller).service()
+        if time_steps:
+            service.cluster.time_steps()
         stack.push_async_callback(service.cluster.stop)
-        await open_ports(stack, settings, service, listener)
+        await open_ports(stack, settings, service, Ports(listener, None))
         await service.cluster.start()
         yield service, Endpoint(f"127.0.0.1:{listener.getsockname()[1]}", service.model.names[0])

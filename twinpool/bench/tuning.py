@@ -196,7 +196,7 @@ class Tuner:
     async def _measure(self, settings: Settings, trial: Trial) -> Trial:
         """Runs a closed loop, with as many clients as the workers run sequences at once."""
         async with own_server(self.runtime, settings) as (service, endpoint):
-            workers = service.cluster.snapshot().workers
+            workers = (await service.cluster.snapshot()).workers
             clients = trial.batch_size * sum(each.role != "prefill" for each in workers if each.ready)
             count = max(len(self.workload.items), _REQUESTS_PER_CLIENT * clients)
             await run_load(endpoint, Workload([Item(0.0, 8, 2)]), Slos())
@@ -209,21 +209,22 @@ class Tuner:
                     clients,
                 )
             )
-            while not (await asyncio.wait([load], timeout=0.2))[0] or _is_short_of_memory(service):
-                if _is_short_of_memory(service):
+            while not (await asyncio.wait([load], timeout=0.2))[0] or await _is_short_of_memory(service):
+                if await _is_short_of_memory(service):
                     load.cancel()
                     return replace(trial, failure=_OUT_OF_MEMORY)
             if errors := load.result().errors:
                 if any("context_length" in kind for kind in errors):
                     return replace(
-                        trial, failure=f"some requests do not fit in {service.cluster.max_model_len} tokens"
+                        trial,
+                        failure=f"some requests do not fit in {service.cluster.view.max_model_len} tokens",
                     )
                 raise SetupError(f"the workload's requests failed: {errors}")
-            preemptions = service.cluster.snapshot().totals.preemptions.total()
+            preemptions = (await service.cluster.snapshot()).totals.preemptions.total()
             return replace(trial, summary=load.result(), preemptions=preemptions)
 
 
-def _is_short_of_memory(service: Service) -> bool:
+async def _is_short_of_memory(service: Service) -> bool:
     """A worker that the kernel kills says nothing, so a death counts too."""
-    snapshot = service.cluster.snapshot()
+    snapshot = await service.cluster.snapshot()
     return bool(snapshot.totals.resumes["death"] or any(each.status.oom_steps for each in snapshot.workers))

@@ -14,7 +14,10 @@ from twinpool.commands.command_line import FOR_PORTS, SettingsCommand, settings_
 def serve(model_argument: str | None, **options: Any) -> None:
     """Serve MODEL, a hub name or a folder, behind an OpenAI-compatible API."""
     settings = settings_from(options, model_argument)
-    from twinpool.server import run
+    if settings.has_keeper:
+        from twinpool.processes.keeper import run
+    else:
+        from twinpool.server import run
 
     run(settings)
 

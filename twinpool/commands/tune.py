@@ -64,7 +64,7 @@ def tune(
     from twinpool.bench.own_server import OWN_USE
     from twinpool.bench.report import JSON_FORMAT, table
     from twinpool.reports import contents, page
-    from twinpool.runtime import open_runtime
+    from twinpool.runtime import OwnController, open_runtime
     from twinpool.settings.written_files import check_writable, given_settings, write_yaml
 
     bounds = tuning.Bounds(
@@ -79,7 +79,8 @@ def tune(
     ).without_times()
     click.echo("\n".join(lines := workload_lines(workload.describe(), workload)), err=options["as_json"])
     with open_runtime(settings.model_copy(update=OWN_USE)) as runtime:
-        workers = planned_workers(runtime.launcher, settings.part(TopologyConfig))
+        assert isinstance(runtime.controller, OwnController)
+        workers = planned_workers(runtime.controller.launcher, settings.part(TopologyConfig))
         on_gpu = workers.device != "cpu"
         tuner = tuning.Tuner(runtime, workload, bounds)
         trials = tuning.sweep(

@@ -82,7 +82,7 @@ class Body(Json):
 
 
 def info(service: Service) -> dict[str, Any]:
-    length = service.cluster.max_model_len
+    length = service.cluster.view.max_model_len
     return {
         "model_id": service.model.names[0],
         "model_sha": None,

@@ -13,6 +13,7 @@ def cluster_json(snapshot: ClusterSnapshot) -> dict[str, Any]:
         "adaptive": snapshot.adaptive,
         "wanted_workers": snapshot.wanted_workers,
         "workers": [_worker_json(worker, snapshot.device) for worker in snapshot.workers],
+        "controller": {"pid": snapshot.controller_pid, "epoch": snapshot.epoch},
         "weights": {
             "revision": weights.revision,
             "source": weights.name,

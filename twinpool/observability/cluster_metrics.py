@@ -19,7 +19,6 @@ def cluster_metrics(snapshot: ClusterSnapshot) -> Iterator[Metric]:
     yield from _by_worker(snapshot.workers)
     yield from _role_counters(snapshot.totals, roles)
     yield from _router_counters(snapshot.totals)
-    yield from _gateway_gauges(snapshot)
 
 
 def _worker_gauges(workers: list[WorkerSnapshot], roles: list[str]) -> Iterator[Metric]:
@@ -112,7 +111,7 @@ def _router_counters(totals: Totals) -> Iterator[Metric]:
     )
 
 
-def _gateway_gauges(snapshot: ClusterSnapshot) -> Iterator[Metric]:
+def gateway_gauges(snapshot: ClusterSnapshot) -> Iterator[Metric]:
     """The gauges that Kubernetes inference gateways read, under vLLM's names."""
     live = [worker for worker in snapshot.workers if worker.ready]
     decode_pool = [worker for worker in live if worker.role != "prefill"] or live

@@ -12,6 +12,8 @@ _INTERRUPTIONS: dict[Interruption, str] = {
     "handoff": "its hand-off failed",
     "quarantine": "its worker was cleared for a suspect to run alone",
     "slow_client": "its client did not read",
+    "controller": "the controller was replaced",
+    "connection": "its worker could not reach its front end",
     "preemption": "its reservation went to a stream of higher priority",
 }
 

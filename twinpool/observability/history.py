@@ -6,10 +6,8 @@ from collections.abc import Iterable
 from itertools import chain, islice, takewhile
 from typing import Any, Literal, NamedTuple
 
-from twinpool.errors import RequestError
 from twinpool.observability.explanation import ms
 from twinpool.serving.admission import RequestContext
-from twinpool.serving.tenants import Tenant
 
 KEPT_CHOICES = 10_000
 KEPT_OF_A_KIND = 1000  # Of the slow, of those that failed, and of those that were refused.
@@ -25,7 +23,7 @@ class _Latencies(NamedTuple):
 
 
 class History:
-    """A `viewer` is the tenant whose requests may be seen, or None for an admin, who sees all."""
+    """A `viewer` is the name of the tenant whose requests may be seen, or None for an admin, who sees all."""
 
     def __init__(self) -> None:
         self._recent: deque[RequestContext] = deque()  # Those that passed validation, oldest first.
@@ -58,8 +56,8 @@ class History:
         if (ttft_s := call.ttft_s) is not None:
             self._ended.append(_Latencies(call.ended_s, ttft_s, call.longest_itl_s))
 
-    def recent_times(self) -> dict[str, Any]:
-        """Latencies of requests under way, or ended in the window. `requests` counts the latter."""
+    def recent_latencies(self) -> dict[str, Any]:
+        """Of requests under way, or ended in the window. `requests` counts the latter."""
         now_s = time.monotonic()
         recent = list(takewhile(lambda each: each.at_s > now_s - WINDOW_S, reversed(self._ended)))
         ended = len(recent)
@@ -67,33 +65,37 @@ class History:
             if (ttft_s := call.ttft_s) is not None:
                 recent.append(_Latencies(now_s, ttft_s, call.longest_itl_s))
         return {
-            "window_s": WINDOW_S,
             "requests": ended,
-            "ttft_ms": _percentiles([each.ttft_s for each in recent]),
-            "longest_gap_ms": _percentiles([each.longest_itl_s for each in recent]),
+            "ttft_s": [each.ttft_s for each in recent],
+            "longest_itl_s": [each.longest_itl_s for each in recent],
         }
 
-    def latest(
-        self, kind: Kind, viewer: Tenant | None, count: int, ttft_slo_ms: float
-    ) -> list[RequestContext]:
+    def latest(self, kind: Kind, viewer: str | None, count: int, ttft_slo_ms: float) -> list[RequestContext]:
         """Newest first. The slow begin with those that are still under way."""
         calls: Iterable[RequestContext] = reversed(self._recent if kind == "recent" else self._of_kind[kind])
         if kind == "slow":
             now_s = time.monotonic()
             calls = chain((each for each in self._under_way if _is_slow(each, now_s, ttft_slo_ms)), calls)
-        return list(islice((each for each in calls if viewer in (None, each.tenant)), count))
+        return list(islice((each for each in calls if viewer in (None, each.tenant.name)), count))
 
-    def find(self, viewer: Tenant | None, call_id: str) -> RequestContext:
+    def find(self, viewer: str | None, call_id: str) -> RequestContext | None:
         """By its header's id or its reply's. Of two with one id, it gives the later."""
         found = [
             each
             for each in chain(self._recent, self._under_way, *self._of_kind.values())
-            if (each.id == call_id or each.reply_id == call_id) and viewer in (None, each.tenant)
+            if (each.id == call_id or each.reply_id == call_id) and viewer in (None, each.tenant.name)
         ]
-        if not found:
-            message = f"No request {call_id[:200]!r} is known; the last {KEPT_CHOICES} are kept."
-            raise RequestError(message, code="request_not_found", status=404)
-        return max(found, key=lambda each: each.arrived_s)
+        return max(found, key=lambda each: each.arrived_s, default=None)
+
+
+def recent_json(latencies: list[dict[str, Any]]) -> dict[str, Any]:
+    """From the `recent_latencies` of each front end."""
+    return {
+        "window_s": WINDOW_S,
+        "requests": sum(each["requests"] for each in latencies),
+        "ttft_ms": _percentiles([one for each in latencies for one in each["ttft_s"]]),
+        "longest_gap_ms": _percentiles([one for each in latencies for one in each["longest_itl_s"]]),
+    }
 
 
 def _is_slow(call: RequestContext, now_s: float, ttft_slo_ms: float) -> bool:

@@ -21,14 +21,20 @@ class _JsonLines(logging.Formatter):
         return json.dumps({"time": when, "level": record.levelname.lower(), **fields})
 
 
-def configure(style: Literal["text", "json"] = "text") -> None:
+def configure(style: Literal["text", "json"] = "text", level: int = logging.INFO) -> None:
     handler = logging.StreamHandler()
     text = logging.Formatter("%(asctime)s %(levelname)-7s %(message)s", "%H:%M:%S")
     handler.setFormatter(_JsonLines() if style == "json" else text)
     log.handlers, log.propagate = [handler], False
-    log.setLevel(logging.INFO)
+    log.setLevel(level)
     if style == "json":
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def current_options() -> tuple[Literal["text", "json"], int]:
+    """The arguments with which `configure` gives another process the same log."""
+    is_json = any(isinstance(handler.formatter, _JsonLines) for handler in log.handlers)
+    return "json" if is_json else "text", log.level
 
 
 def log_call(call: "RequestContext") -> None:

@@ -1,17 +1,16 @@
-"""Prometheus metrics. No label holds anything that a client chose."""
+"""A front end's own Prometheus metrics. No label holds anything that a client chose."""
 
 import time
 from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from cluster.cluster import Cluster
 from cluster.timeline import Timeline
-from twinpool.observability.cluster_metrics import cluster_metrics
 from twinpool.serving.admission import RequestContext
 from twinpool.serving.choices import Choice
 
@@ -22,7 +21,7 @@ _LATENCY_BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 5, 10, 20,
 class Metrics(Collector):
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._registry = registry = CollectorRegistry()
+        self.registry = registry = CollectorRegistry()
         # The library's histogram would cost more for each token than routing it does.
         self._itl_counts = [0] * (len(_ITL_BUCKETS_S) + 1)
         self._itl_sum_s = 0.0
@@ -62,9 +61,6 @@ class Metrics(Collector):
         ProcessCollector(registry=registry)
         registry.register(self)
 
-    def text(self) -> bytes:
-        return generate_latest(self._registry)
-
     def token(self, call: RequestContext, choice: Choice, now_s: float) -> None:
         itl_s = now_s - choice.last_token_s
         choice.last_token_s = now_s
@@ -73,7 +69,7 @@ class Metrics(Collector):
             return
         self._itl_counts[bisect_left(_ITL_BUCKETS_S, itl_s)] += 1
         self._itl_sum_s += itl_s
-        if 1000 * itl_s > self._cluster.itl_slo_ms:
+        if 1000 * itl_s > self._cluster.view.itl_slo_ms:
             choice.late_tokens += 1
         if itl_s > call.longest_itl_s:
             call.longest_itl_s = itl_s
@@ -87,7 +83,7 @@ class Metrics(Collector):
                 stage.observe(end_s - start_s)
         if intervals:
             self._tpot.observe((choice.last_token_s - first_s) / intervals)
-        met_ttft = 1000 * (first_s - call.arrived_s) <= self._cluster.ttft_slo_ms
+        met_ttft = 1000 * (first_s - call.arrived_s) <= self._cluster.view.ttft_slo_ms
         met_itl = choice.late_tokens <= intervals // 100  # The SLO is for the 99th percentile.
         call.missed_slo |= not (met_ttft and met_itl)
         self._slo_requests.inc()
@@ -131,4 +127,3 @@ class Metrics(Collector):
         bounds = [*(str(float(bound)) for bound in _ITL_BUCKETS_S), "+Inf"]
         buckets = list(zip(bounds, accumulate(self._itl_counts), strict=True))
         yield HistogramMetricFamily("twinpool_token_gap_seconds", "ITL.", buckets, self._itl_sum_s)
-        yield from cluster_metrics(self._cluster.snapshot())

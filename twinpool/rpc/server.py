@@ -52,12 +52,13 @@ async def serving(
     port: int,
     client_timeout_s: float,
     key_and_certificate: tuple[bytes, bytes] | None = None,
+    shares_port: bool = False,
 ) -> AsyncIterator[int]:
     """Runs the gRPC server, over TLS if given a PEM key and certificate, and gives its port."""
     timeout_ms = min(round(1000 * client_timeout_s), 2**31 - 1)
     options = [
         ("grpc.max_receive_message_length", MAX_BODY_BYTES),
-        ("grpc.so_reuseport", 0),
+        ("grpc.so_reuseport", int(shares_port)),
         ("grpc.server_handshake_timeout_ms", timeout_ms),
         ("grpc.max_connection_idle_ms", timeout_ms),
     ]

@@ -3,6 +3,7 @@
 import asyncio
 from typing import TYPE_CHECKING
 
+from cluster.calls import AddAdapter, RemoveAdapter
 from cluster.cluster import Cluster
 from engine.errors import SetupError
 from twinpool.errors import RequestError
@@ -26,7 +27,7 @@ async def add_adapter(model: "Model", cluster: Cluster, name: str, source: str, 
     """The files are read and checked on a thread. No worker hears of an adapter that is refused."""
 
     def require_new_name() -> None:
-        if name in cluster.adapters and not replace:
+        if name in cluster.view.adapters and not replace:
             message = f"The adapter {name} is already served; remove it, or set load_inplace."
             raise RequestError(message, "lora_name", "conflict", status=409)
 
@@ -36,12 +37,12 @@ async def add_adapter(model: "Model", cluster: Cluster, name: str, source: str, 
     except SetupError as error:
         raise RequestError(f"That cannot be done: {error}.", "lora_path") from None
     require_new_name()
-    cluster.add_adapter(name, source, weights)
+    await cluster.change(AddAdapter(name, source, weights))
 
 
-def remove_adapter(cluster: Cluster, name: str) -> None:
-    if name not in cluster.adapters:
+async def remove_adapter(cluster: Cluster, name: str) -> None:
+    if name not in cluster.view.adapters:
         raise RequestError(
             f"The adapter {name} is not served here.", "lora_name", "model_not_found", status=404
         )
-    cluster.remove_adapter(name)
+    await cluster.change(RemoveAdapter(name))

@@ -71,13 +71,17 @@ class ConcurrencyLimiter:
     def __init__(self, max_choices: int) -> None:
         self._max_choices = max_choices
         self.choices_in_flight = self._bytes_in_flight = 0
+        self.choices_elsewhere = 0  # On the other front ends.
         self._emptied = asyncio.Event()
 
     def require_room(self, tenant: Tenant, choice_count: int) -> None:
         """A tenant has its share of the limit even if others have taken all of it."""
         tenant.require_room(choice_count)
-        is_assured = tenant.choices_in_flight + choice_count <= tenant.assured_fraction * self._max_choices
-        if self.choices_in_flight + choice_count > self._max_choices and not is_assured:
+        is_assured = tenant.all_choices + choice_count <= tenant.assured_fraction * self._max_choices
+        if (
+            self.choices_in_flight + self.choices_elsewhere + choice_count > self._max_choices
+            and not is_assured
+        ):
             raise _overloaded(f"{self._max_choices} concurrent requests")
 
     def acquire_choices(self, context: RequestContext, choice_count: int) -> None:

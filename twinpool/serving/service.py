@@ -3,27 +3,28 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from cluster.cluster import Cluster
+from cluster.calls import Payer
+from cluster.cluster import Cluster, Stream
 from cluster.errors import UnservedError
 from cluster.protocol.worker_config import ModelSource
-from engine.scheduling.request import PromptScores, Request
+from engine.scheduling.request import PromptScores
 from twinpool.errors import RequestError, unserved
 from twinpool.images.reader import ImageReader
 from twinpool.images.sources import ImagesUnreadError, ProcessedImage
 from twinpool.observability import logs
-from twinpool.observability.cluster_json import cluster_json
 from twinpool.observability.history import History
-from twinpool.observability.last_hour import LastHour
 from twinpool.observability.metrics import Metrics
+from twinpool.observability.overview import Overview
 from twinpool.serving.admission import ConcurrencyLimiter, RequestContext
 from twinpool.serving.choices import Delta, new_choices
-from twinpool.serving.fairness import ASSUMED_OUTPUT_TOKENS, FairQueue, cost_of
 from twinpool.serving.offload import Offloader
+from twinpool.serving.peers import Peers
+from twinpool.serving.shared_limits import SharedLimits
 from twinpool.serving.tenants import Tenants
 from twinpool.serving.validation import Translation, ValidatedRequest, Validator
 
@@ -71,7 +72,7 @@ class Service:
         refuses_early: bool,
         offloader: Offloader,
         tenants: Tenants,
-        read_revision: Callable[[str, str | None], ModelSource],
+        read_revision: Callable[[str, str | None, bool], ModelSource],
         tracing: "Tracing | None" = None,
     ) -> None:
         self.model = model
@@ -84,15 +85,17 @@ class Service:
         self._images = ImageReader(offloader, self.limiter, service_config.allowed_media_domains)
         self.metrics = Metrics(cluster)
         self.history = History()
-        self.last_hour = LastHour(cluster, self.history, self.metrics)
-        self._fair_queue = FairQueue()
+        peers = Peers(cluster)
+        self.overview = Overview(cluster, peers, self.history, self.metrics)
+        self.shared_limits = SharedLimits(cluster.info.id, peers, self.limiter, tenants)
+        self._streams: dict[RequestContext, Stream] = {}
         self._tracing = tracing
         self._refuses_early = refuses_early
 
     @property
     def validator(self) -> Validator:
         """The model's limits. They are known only once the cluster has started."""
-        model, length = self.model, self.cluster.max_model_len
+        model, length = self.model, self.cluster.view.max_model_len
         longest = self.service_config.max_input_tokens or length - 1
         return Validator(
             model.spec.vocab_size,
@@ -100,20 +103,11 @@ class Service:
             longest,
             model.tokenizer.eos_token_ids,
             model.sampling_defaults,
-            self.cluster.adapters,
+            self.cluster.view.adapters,
         )
 
-    def describe(self) -> dict[str, Any]:
-        cluster = self.cluster
-        slos = {"ttft_slo_ms": cluster.ttft_slo_ms, "itl_slo_ms": cluster.itl_slo_ms}
-        return {
-            "model": self.model.names[0],
-            **cluster_json(cluster.snapshot()),
-            "adapters": list(cluster.adapters),
-            "targets": slos,
-            "recent": self.history.recent_times(),
-            "failures": dict(self.history.failures),
-        }
+    async def describe(self) -> dict[str, Any]:
+        return {"model": self.model.names[0], **await self.overview.describe()}
 
     def authenticate(
         self, context: RequestContext, authorization: str | None, api_key: str | None = None
@@ -154,6 +148,8 @@ class Service:
             context.fail(failure := internal_error(context, error))
             raise failure from None
         finally:
+            if stream := self._streams.pop(context, None):
+                stream.close()
             self.limiter.release(context)
             self._images.release(context)
             self._record_end(context)
@@ -195,7 +191,7 @@ class Service:
         tenant.require_tokens(time.monotonic())  # Its other requests may have spent them meanwhile.
         self.history.add(context)
         if self._refuses_early and validated.requests[0].priority >= 0:  # Urgent ones skip the queue.
-            self._refuse_if_late(context, validated.requests[0])
+            await self._refuse_if_late(context, validated)
         tenant.spend(context.prompt_tokens, time.monotonic())
         return validated, reply_options
 
@@ -206,11 +202,8 @@ class Service:
         metrics = self.metrics
         choices = new_choices(self.model, validated)
         unfinished = len(choices)
-        left_s = self._time_left_s(context, validated.options.timeout_s)
-        output_tokens = sum(min(each.max_tokens, ASSUMED_OUTPUT_TOKENS) for each in validated.requests)
-        ticket = self._fair_queue.enter(context.tenant, cost_of(context.prompt_tokens, output_tokens))
         try:
-            with self.cluster.generate(validated.requests, left_s, validated.n, ticket.turn) as stream:
+            with closing(self._streams.get(context) or self._submit(context, validated)) as stream:
                 context.timelines = stream.timelines
                 while unfinished:
                     items = await stream.read()
@@ -230,18 +223,21 @@ class Service:
                             unfinished -= 1
                             stream.cancel(index)
                             metrics.choice_ended(context, choice, stream.timelines[index])
-                    if not context.completion_tokens:
-                        self._fair_queue.stop_waiting(ticket)
                     context.completion_tokens += len(deltas)
                     context.tenant.spend(len(deltas), now_s)
                     if deltas:
                         yield deltas
         except UnservedError as error:
             raise unserved(error.why) from None
-        finally:
-            has_begun = any(each.started_s for each in context.timelines)
-            computed = context.prompt_tokens - context.cached_tokens if has_begun else 0
-            self._fair_queue.leave(ticket, cost_of(computed, context.completion_tokens))
+
+    def _submit(
+        self, context: RequestContext, validated: ValidatedRequest, may_refuse: bool = False
+    ) -> Stream:
+        left_s, tenant = self._time_left_s(context, validated.options.timeout_s), context.tenant
+        payer = Payer(tenant.name, tenant.config.share)
+        stream = self.cluster.generate(validated.requests, left_s, validated.n, payer, may_refuse)
+        self._streams[context] = stream
+        return stream
 
     def _time_left_s(self, context: RequestContext, timeout_s: float | None) -> float | None:
         limits = [limit for limit in (timeout_s, self.service_config.request_timeout_s) if limit]
@@ -255,19 +251,23 @@ class Service:
         except TimeoutError:
             raise unserved("deadline") from None
 
-    def _refuse_if_late(self, context: RequestContext, request: Request) -> None:
-        """Refuses a request that would miss the TTFT SLO, while a stream can still be given a status."""
-        if placement := self.cluster.refuse_if_late(request, self._fair_queue.fraction_ahead(context.tenant)):
+    async def _refuse_if_late(self, context: RequestContext, validated: ValidatedRequest) -> None:
+        """Submits a request, or refuses it as too late while a stream can still be given a status."""
+        try:
+            placement = await self._submit(context, validated, may_refuse=True).refusal()
+        except UnservedError as error:
+            raise unserved(error.why) from None
+        if placement:
             context.refusal = placement
             message = (
                 "The server is overloaded: the first token would take "
                 f"{1000 * placement.chosen.ttft_s:.0f} ms, against an SLO of "
-                f"{self.cluster.ttft_slo_ms:g} ms."
+                f"{self.cluster.view.ttft_slo_ms:g} ms."
             )
             raise RequestError(message, code="overloaded", status=429)
 
     def _record_end(self, context: RequestContext) -> None:
-        self.history.ended(context, self.cluster.ttft_slo_ms)
+        self.history.ended(context, self.cluster.view.ttft_slo_ms)
         self.metrics.call_ended(context)
         if self._tracing and context.route:
             self._tracing.record(context)

@@ -27,12 +27,18 @@ class Tenant:
     config: TenantConfig = _NO_LIMITS
     assured_fraction: float = 0.0  # Of --max-concurrent-requests, which other tenants cannot take from it.
     choices_in_flight: int = 0
+    choices_elsewhere: int = 0  # On the other front ends.
+    own_tokens: int = 0  # That it has spent on this front end, while it had a limit on them.
     _spent_tokens: float = 0.0  # A leaky bucket, which drains at `tokens_per_minute`.
     _drained_s: float = field(default_factory=time.monotonic)
 
+    @property
+    def all_choices(self) -> int:
+        return self.choices_in_flight + self.choices_elsewhere
+
     def require_room(self, choice_count: int) -> None:
         limit = self.config.max_concurrent_requests
-        if limit and self.choices_in_flight + choice_count > limit:
+        if limit and self.all_choices + choice_count > limit:
             message = f"The tenant {self.name} is at its limit of {limit} concurrent requests."
             raise RequestError(message, code="rate_limit_exceeded", status=429)
 
@@ -40,14 +46,22 @@ class Tenant:
         """A request that begins is never cut short, so a tenant can go into debt, and then waits longer."""
         if not (limit := self.config.tokens_per_minute):
             return
-        self.spend(0, now_s)
-        if self._spent_tokens >= limit:
+        if self.spent_tokens(now_s) >= limit:
             message = f"The tenant {self.name} is at its limit of {limit} tokens a minute."
             error = RequestError(message, code="rate_limit_exceeded", status=429)
             error.retry_after_s = max(1, math.ceil(60 * (self._spent_tokens - limit) / limit))
             raise error
 
+    def spent_tokens(self, now_s: float) -> float:
+        self.fill(0, now_s)
+        return self._spent_tokens
+
     def spend(self, tokens: int, now_s: float) -> None:
+        if self.config.tokens_per_minute:
+            self.own_tokens += tokens
+            self.fill(tokens, now_s)
+
+    def fill(self, tokens: float, now_s: float) -> None:
         if limit := self.config.tokens_per_minute:
             drained = limit * (now_s - self._drained_s) / 60
             self._spent_tokens, self._drained_s = max(0.0, self._spent_tokens - drained) + tokens, now_s
@@ -68,7 +82,7 @@ class Tenants:
             for number, key in enumerate(given, 1)
         }
         self._file = Path(file) if file else None
-        self._by_name: dict[str, Tenant] = {}
+        self.by_name: dict[str, Tenant] = {}
         self._by_hash = self._of_flags
         self._content: bytes | None = None
         self._problem = ""
@@ -121,10 +135,10 @@ class Tenants:
     def _adopt(self, configs: dict[str, TenantConfig]) -> None:
         """A tenant that stays keeps its cached prefixes and what it has used, even if its keys change."""
         all_shares = sum(config.share for config in configs.values())
-        self._by_name = {name: self._by_name.get(name) or Tenant(name, _salt(name)) for name in configs}
+        self.by_name = {name: self.by_name.get(name) or Tenant(name, _salt(name)) for name in configs}
         self._by_hash = dict(self._of_flags)
         for name, config in configs.items():
-            tenant = self._by_name[name]
+            tenant = self.by_name[name]
             tenant.config, tenant.assured_fraction = config, config.share / all_shares
             self._by_hash |= dict.fromkeys(config.key_hashes, tenant)
         log.info("read %d tenant(s) from %s", len(configs), self._file)

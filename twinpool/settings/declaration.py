@@ -13,8 +13,10 @@ from twinpool.settings.value_types import (
     CollectorUrl,
     Count,
     Fraction,
+    HostAndPort,
     Hosts,
     JsonObject,
+    Key,
     ModalityLimits,
     NamedAdapters,
     Names,
@@ -188,6 +190,19 @@ class Settings(BaseModel):
     max_concurrent_requests: Annotated[Count, About(
         _SERVER, "Requests in the cluster, running or waiting; each choice counts. One more gets 429.",
     )] = 4096
+    front_ends: Annotated[Annotated[int, Field(ge=0, le=256)] | None, About(
+        _SERVER, "Run this many front ends on the one port, and the controller, each in a process of its own "
+        "that is replaced if it dies or freezes. 0 runs the controller alone, at --controller-address.",
+        "one process does both", also=("api_server_count",),
+    )] = None
+    controller_address: Annotated[HostAndPort | None, About(
+        _SERVER, "HOST:PORT of a controller that runs apart. Only front ends are started, and join it; "
+        "or with --front-ends 0, only that controller.", "the controller is started here",
+    )] = None
+    cluster_key: Annotated[Key | None, Field(repr=False), About(
+        _SERVER, "What front ends prove to the controller at --controller-address. Also read from "
+        "TWINPOOL_CLUSTER_KEY.", "none", secret=True,
+    )] = None
     log_format: Annotated[Literal["text", "json"], one_of(), About(_SERVER, "Of the log's lines.")] = "text"
     log_level: Annotated[
         Literal["debug", "info", "warning", "error", "critical"], one_of({"warn": "warning"}),
@@ -445,6 +460,12 @@ class Settings(BaseModel):
         self._check_tiers()
         if self.grpc_port and self.grpc_port == self.port:
             raise ValueError(f"--port and --grpc-port are both {self.port}")
+        if self.front_ends == 0 and not self.controller_address:
+            raise ValueError(
+                "--front-ends 0 needs --controller-address, at which front ends find the controller"
+            )
+        if self.controller_address and not self.cluster_key:
+            raise ValueError("--controller-address needs --cluster-key, or TWINPOOL_CLUSTER_KEY")
         if self.ssl_keyfile and not self.ssl_certfile:
             raise ValueError("--ssl-keyfile needs --ssl-certfile")
         return self
@@ -519,6 +540,11 @@ class Settings(BaseModel):
         low, high = getattr(self, smaller), getattr(self, larger)
         if low and high and low + spare > high:
             raise ValueError(f"{flag(smaller)} {low} is too large for {flag(larger)} {high}: {why}")
+
+    @property
+    def has_keeper(self) -> bool:
+        """Whether `serve` is more than one process, besides the workers."""
+        return self.front_ends not in (None, 1 if self.controller_address else None)
 
     @property
     def needs_key(self) -> bool:

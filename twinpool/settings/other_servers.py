@@ -107,7 +107,6 @@ OTHER_FLAGS: dict[str, OtherFlag] = {
     **_each("ep ep_size expert_parallel_size", _only("1", advice=_EXPERTS)),
     "nnodes": _only("1", advice=_NODES),
     "node_rank": _only("0", advice=_NODES),
-    "api_server_count": _only("1", advice="leave it out; there is one front end"),
     # They stand for settings.
     "enable_chunked_prefill": _switch(on={}, off={"max_batch_prefill_tokens": "-1"}),
     "disable_log_requests": _switch(on={"log_requests": "false"}),

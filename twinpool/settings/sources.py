@@ -16,7 +16,7 @@ from twinpool.settings.other_servers import AMBIGUOUS, OTHER_FLAGS
 
 NAME_OF = {spelling: name for name, about in ABOUT.items() for spelling in (name, *about.also)}
 
-_VARIABLES = {"api_key": "TWINPOOL_API_KEY", "admin_key": "TWINPOOL_ADMIN_KEY"}
+_VARIABLES = {name: f"TWINPOOL_{name.upper()}" for name in ("api_key", "admin_key", "cluster_key")}
 _NULL = "tag:yaml.org,2002:null"
 
 

@@ -76,6 +76,12 @@ def _as_host(text: str) -> str:
     return text.lower()
 
 
+def _as_host_and_port(text: str) -> str:
+    if not urlsplit(f"//{_as_host(text)}").port:
+        raise ValueError("it should be HOST:PORT")
+    return text.lower()
+
+
 def _as_collector_url(text: str) -> str:
     url = urlsplit(text := text if "://" in text else f"grpc://{text}")
     if url.scheme not in ("grpc", "http", "https") or not url.hostname or url.port == 0:
@@ -128,6 +134,7 @@ WITH_MULTIPLES = _on_text(_expand_multiple)
 UNSET_IF_AUTO = _on_text(lambda text: None if text.lower() in ("auto", "-1") else text)
 
 Text = Annotated[str, Field(min_length=1)]
+Key = Annotated[str, Field(min_length=16, max_length=1024)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Workers = Annotated[int, Field(ge=1, le=4096)]
 Ranks = Annotated[int, Field(ge=1, le=256)]
@@ -136,6 +143,7 @@ Fraction = Annotated[float, Field(gt=0, le=1)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 JsonObject = Annotated[dict[str, Any], _on_text(_parse_json)]
 CollectorUrl = Annotated[str, AfterValidator(_as_collector_url)]
+HostAndPort = Annotated[str, AfterValidator(_as_host_and_port)]
 PathPrefix = Annotated[str, AfterValidator(_as_path_prefix)]
 
 _Item = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]

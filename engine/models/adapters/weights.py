@@ -17,3 +17,7 @@ class InstallAdapterLayer:
     slot: int
     layer: int
     tensors: bytes = field(repr=False)
+
+    @property
+    def bulk_bytes(self) -> int:
+        return len(self.tensors)

@@ -42,6 +42,10 @@ class Holdings:
         if key in self._marks_of:
             self._moved[key] = None
 
+    def report_all(self) -> None:
+        """Has the next report hold every mark, for a router that knows none."""
+        self._moved.update(dict.fromkeys(self._marks_of))
+
     def take_report(self) -> Held | None:
         if not self._moved:
             return None

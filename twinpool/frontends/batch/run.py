@@ -77,7 +77,7 @@ async def _run(runtime: Runtime, lines: Iterator[Line], results: Results, total:
         await service.cluster.start()
         width = min(
             service.service_config.max_concurrent_requests,
-            _LINES_PER_WORKER * len(service.cluster.snapshot().workers),
+            _LINES_PER_WORKER * len((await service.cluster.snapshot()).workers),
         )
         every_s = 0.2 if sys.stderr.isatty() else 10
         with tqdm(total=total, initial=done, unit="request", mininterval=every_s, smoothing=0.02) as bar:

@@ -7,6 +7,7 @@ from typing import Annotated, Literal, cast
 from aiohttp import web
 from pydantic import Field
 
+from cluster.calls import AddWorker, DrainWorker, SetRole, UpdateWeights
 from cluster.errors import NoSuchWorkerError, NotNowError
 from engine.errors import SetupError
 from twinpool.errors import RequestError, unserved
@@ -56,7 +57,7 @@ def routes(service: Service, client_timeout_s: float) -> list[tuple[str, str, Ha
                 ) from None
             except NotNowError as error:
                 raise RequestError(f"That cannot be done: {error}.", code="conflict", status=409) from None
-            return json_response(service.describe())
+            return json_response(await service.describe())
 
         return handle
 
@@ -67,30 +68,32 @@ def routes(service: Service, client_timeout_s: float) -> list[tuple[str, str, Ha
             raise RequestError("The body did not arrive in time.", status=408) from None
 
     async def add_worker(request: web.Request) -> None:
-        cluster.add_worker()
+        await cluster.change(AddWorker())
 
     async def drain(request: web.Request) -> None:
-        cluster.drain_worker(request.match_info["id"])
+        await cluster.change(DrainWorker(request.match_info["id"]))
 
     async def set_role(request: web.Request) -> None:
         if (role := request.match_info["role"]) not in ("prefill", "decode", "auto"):
             raise RequestError(f"The role is prefill, decode or auto, not {role[:100]!r}.", "role")
-        cluster.set_role(request.match_info["id"], cast(_Role, role))
+        await cluster.change(SetRole(request.match_info["id"], cast(_Role, role)))
 
     async def update(request: web.Request) -> None:
         body = NewWeights.parse(await read(request))
         try:
-            source = await asyncio.to_thread(service.read_revision, body.model, body.revision)
+            source = await asyncio.to_thread(
+                service.read_revision, body.model, body.revision, cluster.view.spans_nodes
+            )
         except SetupError as error:
             raise RequestError(f"That cannot be done: {error}.", "model") from None
-        cluster.update_weights(source)
+        await cluster.change(UpdateWeights(source.name, source.commit, source.weights_id))
 
     async def load(request: web.Request) -> None:
         body = NewAdapter.parse(await read(request))
         await add_adapter(service.model, cluster, body.lora_name, body.lora_path, bool(body.load_inplace))
 
     async def unload(request: web.Request) -> None:
-        remove_adapter(cluster, AdapterName.parse(await read(request)).lora_name)
+        await remove_adapter(cluster, AdapterName.parse(await read(request)).lora_name)
 
     return [
         ("/admin/workers", "Admin: add a worker", route(add_worker), None),

@@ -56,15 +56,15 @@ def build_app(service: Service, client_timeout_s: float, root_path: str = "") ->
         operations.append(openapi.Operation("get", path.replace(":.+", ""), summary))
 
     def model_card(name: str) -> dict[str, Any]:
-        weights = service.cluster.weights
-        root = weights.name if weights.revision else service.model.source
-        facts = {"root": root, "max_model_len": service.cluster.max_model_len or None}
-        if adapter := service.cluster.adapters.get(name):
+        weights = service.cluster.view.weights
+        root = weights.name if weights and weights.revision else service.model.source
+        facts = {"root": root, "max_model_len": service.cluster.view.max_model_len or None}
+        if adapter := service.cluster.view.adapters.get(name):
             facts |= {"root": adapter.source, "parent": service.model.names[0]}
         return {"id": name, "object": "model", "created": started, "owned_by": "twinpool", **facts}
 
     async def models(request: web.Request) -> web.Response:
-        names = (*service.model.names, *service.cluster.adapters)
+        names = (*service.model.names, *service.cluster.view.adapters)
         return json_response({"object": "list", "data": list(map(model_card, names))})
 
     async def model(request: web.Request) -> web.Response:

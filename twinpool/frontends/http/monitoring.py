@@ -1,6 +1,5 @@
 """The routes that show a running cluster and its requests."""
 
-import time
 from importlib.resources import files
 from typing import cast, get_args
 
@@ -9,44 +8,38 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from twinpool.errors import RequestError
 from twinpool.frontends.http.exchange import Handler, json_response, request_context
-from twinpool.observability.explanation import explanation, summary
 from twinpool.observability.history import Kind
 from twinpool.serving.service import Service
-from twinpool.serving.tenants import Tenant
-
-LISTED_REQUESTS = 50
 
 _PAGE_POLICY = "default-src 'unsafe-inline'; connect-src 'self'; img-src data:"  # Nothing from elsewhere.
 
 
 def routes(service: Service) -> list[tuple[str, str, Handler]]:
     """The path, summary and handler of each GET."""
-    cluster = service.cluster
+    overview = service.overview
 
-    def viewer(request: web.Request) -> Tenant | None:
+    def viewer(request: web.Request) -> str | None:
         is_admin = service.tenants.is_admin(request.headers.get("Authorization"))
-        return None if is_admin else request_context().tenant
+        return None if is_admin else request_context().tenant.name
 
     async def metrics(request: web.Request) -> web.Response:
-        return web.Response(body=service.metrics.text(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+        return web.Response(
+            body=await overview.metrics_text(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
+        )
 
     async def state(request: web.Request) -> web.Response:
-        return json_response(service.describe())
+        return json_response(await service.describe())
 
     async def last_hour(request: web.Request) -> web.Response:
-        return json_response(service.last_hour.describe())
+        return json_response(await overview.hour())
 
     async def latest(request: web.Request) -> web.Response:
         if (kind := request.query.get("kind", "recent")) not in get_args(Kind):
             raise RequestError(f"The kind is one of {', '.join(get_args(Kind))}.", "kind")
-        calls = service.history.latest(
-            cast(Kind, kind), viewer(request), LISTED_REQUESTS, cluster.ttft_slo_ms
-        )
-        return json_response({"requests": [summary(call, time.monotonic()) for call in calls]})
+        return json_response({"requests": await overview.latest(cast(Kind, kind), viewer(request))})
 
     async def explain(request: web.Request) -> web.Response:
-        call = service.history.find(viewer(request), request.match_info["id"])
-        return json_response(explanation(call, time.monotonic(), cluster.ttft_slo_ms, cluster.itl_slo_ms))
+        return json_response(await overview.explain(request.match_info["id"], viewer(request)))
 
     async def dashboard(request: web.Request) -> web.Response:
         text = files("twinpool.frontends.http").joinpath("dashboard.html").read_text("utf-8")

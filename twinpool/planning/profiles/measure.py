@@ -9,6 +9,7 @@ from dataclasses import replace
 from statistics import median
 
 from cluster.protocol.messages import Machine, Ready, StepTimed
+from cluster.snapshot import ClusterSnapshot
 from cluster.topology import TopologyConfig
 from engine.errors import SetupError
 from engine.scheduling.blocks import BLOCK_SIZE
@@ -52,7 +53,7 @@ def with_link_speed(profile: Profile) -> Profile:
 
 async def _time_steps(runtime: Runtime, settings: Settings, seconds: float) -> Profile:
     async with own_server(runtime, settings, time_steps=True) as (service, endpoint):
-        timer = StepTimer(service, endpoint)
+        timer = StepTimer(service, endpoint, await service.cluster.snapshot())
         await timer.time_the_front_end()
         log.info("timing steps for %g s", seconds)
         for _ in range(turns := _ROUNDS * len(timer.phases)):
@@ -65,15 +66,15 @@ async def _time_steps(runtime: Runtime, settings: Settings, seconds: float) -> P
 class StepTimer:
     """Runs phases of load on a server that reports its steps and has no other clients."""
 
-    def __init__(self, service: Service, endpoint: Endpoint) -> None:
+    def __init__(self, service: Service, endpoint: Endpoint, snapshot: ClusterSnapshot) -> None:
         self._service, self._endpoint = service, endpoint
-        self._snapshot = service.cluster.snapshot()
+        self._snapshot = snapshot
         self._ready = min(
             (worker.ready for worker in self._snapshot.workers if worker.ready),
             key=lambda each: each.kv_blocks_total,
         )
-        assert self._ready.machine and service.cluster.timed_steps is not None
-        self._machine, self._reported = self._ready.machine, service.cluster.timed_steps
+        assert self._ready.machine
+        self._machine, self._reported = self._ready.machine, service.cluster.time_steps()
         self.phases, self.steps = _phases(self._machine, self._ready), list[StepTimed]()
         self._turn, self._request_s = 0, 0.0
 

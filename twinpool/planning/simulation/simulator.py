@@ -18,7 +18,7 @@ import numpy as np
 
 from cluster.control.layout import Layout, WorkerSlot, plan_layout
 from cluster.control.role_balancer import RoleBalancer
-from cluster.protocol.messages import Command, LeaderAddress, PrefillStarted, Ready, Status
+from cluster.protocol.messages import Command, Heartbeat, LeaderAddress, PrefillStarted, Ready, Status
 from cluster.protocol.worker_config import EngineConfig
 from cluster.routing.dispatch import Deliver, Send
 from cluster.routing.placement import PlacementConfig
@@ -310,7 +310,7 @@ class Simulation:
         if isinstance(command, Connect):
             up_s = self.now_s + self._connect_s
             self._at(up_s, self._router.handle, worker.state.id, LinkUp(command.link_id), up_s)
-        elif not isinstance(command, Disconnect | LeaderAddress | InstallAdapterLayer):
+        elif not isinstance(command, Disconnect | Heartbeat | LeaderAddress | InstallAdapterLayer):
             self._tell(worker, command)
 
     def _tell(self, worker: _Worker, message: Input) -> None:

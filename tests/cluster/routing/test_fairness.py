@@ -1,15 +1,13 @@
 import random
+import uuid
 from collections import Counter
 
 import pytest
-
 from twinpool.serving.fairness import FairQueue
-from twinpool.serving.tenants import Tenant
-from twinpool.settings.tenants_file import TenantConfig
 
 
 def tenant(share=1):
-    return Tenant(config=TenantConfig(share=share))
+    return Payer(uuid.uuid4().hex, share)
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -17,15 +15,17 @@ def test_waiting_tenants_are_served_by_share_whatever_they_ask_for_or_seem_to_co
     rng, queue, served, waiting = random.Random(seed), FairQueue(), Counter(), []
     true_factor = {tenant(1): 1, tenant(3): 0.5, tenant(2): 2}
     backlog = dict(zip(true_factor, (40, 5, 10), strict=True))
+    payer_of = {}
     for _ in range(3000):
         for each, wanted in backlog.items():
-            while sum(ticket.tenant is each for ticket in waiting) < wanted:
+            while sum(payer_of[ticket] is each for ticket in waiting) < wanted:
                 waiting.append(queue.enter(each, rng.randint(10, 1000)))
+                payer_of[waiting[-1]] = each
         waiting.remove(first := min(waiting, key=lambda ticket: ticket.turn))
-        queue.leave(first, cost := round(first.cost * true_factor[first.tenant]))
-        served[first.tenant] += cost
+        queue.leave(first, cost := round(first.cost * true_factor[payer_of[first]]))
+        served[payer_of[first]] += cost
     for each in true_factor:
-        assert served[each] / served.total() == pytest.approx(each.config.share / 6, rel=0.1)
+        assert served[each] / served.total() == pytest.approx(each.share / 6, rel=0.1)
 
 
 def test_one_tenant_keeps_its_order_of_arrival_through_refunds():
@@ -52,5 +52,4 @@ def test_a_newcomer_goes_to_the_head_and_has_no_credit_for_its_absence():
 def test_with_nothing_waiting_the_next_place_is_not_for_whoever_has_most_streams():
     queue, flood, newcomer = FairQueue(), tenant(), tenant()
     queue.stop_waiting(queue.enter(flood, 100))
-    flood.choices_in_flight = 1
     assert (queue.fraction_ahead(newcomer), queue.fraction_ahead(flood)) == (0, 1)

@@ -18,7 +18,6 @@ from engine.platforms.accelerators import ACCELERATORS
 
 log = logging.getLogger("twinpool")
 
-_LOOPBACK = "127.0.0.1"
 _POLL_S = 1.0
 
 _Result = TypeVar("_Result")
@@ -35,15 +34,12 @@ class Fleet:
         self._thread = ThreadPoolExecutor(1, "launcher")
         self._workers_asked_for = 0
 
-    def address_of(self, node: Node) -> str:
-        return node.address if self._launcher.nodes_may_change else _LOOPBACK
-
     async def plan(self, topology: TopologyConfig) -> Layout:
         """Lays the workers out on the nodes. Where nodes can join, waits for the first that fits."""
         elastic, remind_s = self._launcher.nodes_may_change, 0.0
         while True:
             try:
-                return plan_layout(topology, await self._call(self._launcher.nodes), fill=elastic)
+                return plan_layout(topology, await self.call(self._launcher.nodes), fill=elastic)
             except NoNodeError as error:
                 if not elastic:
                     raise
@@ -65,6 +61,10 @@ class Fleet:
 
     def end(self, worker_id: str) -> None:
         self._thread.submit(self._launcher.end, worker_id)
+
+    def in_background(self, function: Callable[[], object]) -> None:
+        """Runs it in order with the launches. If it fails, `watch` will find the launcher failing too."""
+        self._thread.submit(function)
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
@@ -92,13 +92,13 @@ class Fleet:
     async def _poll(self, asks_for_nodes: bool) -> None:
         supervisor = self._supervisor
         if self._launcher.nodes_may_change:
-            nodes = await self._call(self._launcher.nodes)
+            nodes = await self.call(self._launcher.nodes)
             supervisor.follow(supervisor.layout.with_nodes(nodes), time.monotonic())
             self._on_change()
             if asks_for_nodes:
                 await self._ask_for_nodes()
         for worker_id, slot_state in list(supervisor.slot_states.items()):
-            if slot_state.state == "starting" and not slot_state.all_ranks_connected:
+            if slot_state.is_loading and not slot_state.all_ranks_connected:
                 await self._report_early_exit(slot_state, partial(self._launcher.exit_reason, worker_id))
 
     async def _ask_for_nodes(self) -> None:
@@ -113,19 +113,19 @@ class Fleet:
             stage = {accelerator.ray_resource: parallel.tensor}
         else:  # On CPUs, a pipeline stage takes a whole node.
             stage = {"CPU": min((node.cores for node in layout.ranks_by_node), default=1)}
-        await self._call(partial(self._launcher.ask_for, [stage] * parallel.pipeline * workers))
+        await self.call(partial(self._launcher.ask_for, [stage] * parallel.pipeline * workers))
         self._workers_asked_for = workers
 
     async def _report_early_exit(self, slot_state: SlotState, exit_reason: Callable[[], str | None]) -> None:
         """Tells the supervisor of an exit, unless the slot has moved on while the launcher was answering."""
         launches = slot_state.launches
-        reason = await self._call(exit_reason)
+        reason = await self.call(exit_reason)
         if reason and slot_state.state == "starting" and slot_state.launches == launches:
             worker_id = slot_state.slot.worker_id
             self._supervisor.lost([worker_id], f"{worker_id} ended at once: {reason}", time.monotonic())
             self._on_change()
 
-    async def _call(self, function: Callable[[], _Result]) -> _Result:
+    async def call(self, function: Callable[[], _Result]) -> _Result:
         try:
             return await asyncio.wrap_future(self._thread.submit(function))
         except Exception as error:

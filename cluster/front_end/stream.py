@@ -1,15 +1,15 @@
-"""The tokens of the requests that one client made together, between the router and that client."""
+"""The tokens of the requests that one client made together, between the cluster and that client."""
 
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from dataclasses import replace
 
+from cluster.calls import Generate, Payer
 from cluster.errors import UnservedError, Why
-from cluster.routing.load import Placement
-from cluster.routing.router import Router
-from cluster.timeline import Timeline
+from cluster.front_end.ledger import Ledger
+from cluster.timeline import PlacementReport, Timeline
+from engine.scheduling.kv.keys import marks_of, marks_up_to
 from engine.scheduling.request import LogitsProcessing, PromptScores, Request, Token
 
 # With more unread than this for each request, the requests are paused until the client reads.
@@ -58,46 +58,6 @@ class Waker:
             self._loop.call_later(pause_s, self._begin)
 
 
-class Streams:
-    """Every open stream, found by the handles of its requests."""
-
-    def __init__(self, router: Router, on_change: Callable[[], None]) -> None:
-        """`on_change` is called after the router has been told something, to carry out its effects."""
-        self.router, self.on_change, self.waker = router, on_change, Waker()
-        self.by_handle: dict[int, tuple[Stream, int]] = {}  # With the index of the request.
-
-    @contextmanager
-    def open(
-        self,
-        requests: list[Request],
-        n: int,
-        timeout_s: float | None,
-        first_placement: Placement | None,
-        turn: int,
-    ) -> Iterator["Stream"]:
-        stream = Stream(self, requests, n, turn)
-
-        def end(why: Why) -> None:
-            stream.fail(why)
-            self.on_change()
-
-        loop = asyncio.get_running_loop()
-        timer = None if timeout_s is None else loop.call_later(timeout_s, end, "deadline")
-        try:
-            stream.submit_some(first_placement)
-            yield stream
-        finally:
-            if timer:
-                timer.cancel()
-            end("stopping")
-            for handle in stream.handles.values():
-                del self.by_handle[handle]
-
-    def end_all(self, why: Why) -> None:
-        for stream, _ in self.by_handle.values():
-            stream.end(why)
-
-
 class Stream:
     """Its requests come in runs of `n`, which are the choices of one prompt.
 
@@ -105,12 +65,20 @@ class Stream:
     find the prompt in the prefix cache, so that they all share one prefill and one hand-off.
     """
 
-    def __init__(self, streams: Streams, requests: list[Request], n: int, turn: int) -> None:
-        self._streams, self._router = streams, streams.router
+    def __init__(
+        self,
+        ledger: Ledger,
+        waker: Waker,
+        requests: list[Request],
+        n: int,
+        payer: Payer,
+        caches_prefixes: bool,
+    ) -> None:
+        self._ledger, self._waker, self._caches_prefixes = ledger, waker, caches_prefixes
         now_s = time.monotonic()
         self.timelines = [Timeline(now_s) for _ in requests]
-        self.handles: dict[int, int] = {}  # By index, of the requests that have been submitted.
-        self._requests, self._n, self._turn = requests, n, turn
+        self._handles: dict[int, int] = {}  # By index, of the requests that have been submitted.
+        self._requests, self._n, self._payer = requests, n, payer
         # Each index comes with the worker that has its prompt's KV, if one is known to.
         self._to_submit: deque[tuple[int, str | None]] = deque()
         self._followers: dict[int, range] = {}  # The choices that wait, by the index of the first.
@@ -124,23 +92,51 @@ class Stream:
         self._max_unread = MAX_UNREAD_TOKENS * len(requests)
         self._waiter: asyncio.Future[None] | None = None
         self._failure: Why | None = None
+        self._paused: set[int] = set()
+        self._timer: asyncio.TimerHandle | None = None
+        self._verdict: asyncio.Future[PlacementReport | None] = asyncio.get_running_loop().create_future()
 
-    def submit_some(self, first_placement: Placement | None = None) -> None:
+    def begin(self, timeout_s: float | None, may_refuse: bool) -> None:
+        if timeout_s is not None:
+            self._timer = asyncio.get_running_loop().call_later(timeout_s, self.fail, "deadline")
+        self._submit_some(may_refuse)
+
+    async def refusal(self) -> PlacementReport | None:
+        """For a stream that may be refused: its best placement, if that would miss the TTFT SLO."""
+        refusal = await self._verdict
+        if self._failure and not refusal:
+            raise UnservedError(self._failure)
+        return refusal
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self.fail("stopping")
+
+    def _submit_some(self, may_refuse: bool = False) -> None:
         """Submits a few milliseconds' worth, and the rest later, so that other streams are served between."""
-        placement, cost = first_placement, 0
+        cost = 0
         while self._to_submit and not self._failure and cost < _SUBMIT_COST_AT_ONCE:
             index, worker_id = self._to_submit.popleft()
             request = self._requests[index]
-            if worker_id:
-                placement = self._router.placer.beside_first_choice(request, worker_id)
-            self.handles[index] = handle = self._router.submit(
-                request, self.timelines[index], placement, self._turn
+            if self._is_cacheable(request):  # Hashed here, since there may be many front ends.
+                marks = marks_of(request, request.prompt, marks_up_to(len(request.prompt) - 1))
+                request = replace(request, marks=marks)
+            self._handles[index] = handle = next(self._ledger.handles)
+            call = Generate(
+                handle,
+                request,
+                self.timelines[index],
+                self._payer,
+                may_refuse=may_refuse and not index,
+                repeats_prompt=index % self._n > 0,
+                beside=worker_id,
+                sent_s=time.monotonic(),
             )
-            self._streams.by_handle[handle] = (self, index)
-            placement, cost = None, cost + _submit_cost(request)
+            self._ledger.open(call, self, index)
+            cost += _submit_cost(request)
         if self._to_submit and not self._failure:
-            asyncio.get_running_loop().call_later(_SUBMIT_PAUSE_S, self.submit_some)
-        self._streams.on_change()
+            asyncio.get_running_loop().call_later(_SUBMIT_PAUSE_S, self._submit_some)
 
     async def read(self) -> list[Item]:
         """All that has come since the last call, and at least one item."""
@@ -150,18 +146,15 @@ class Stream:
         if self._failure and not self._unread:
             raise UnservedError(self._failure)
         items, self._unread = self._unread, []
-        if len(items) > self._max_unread:
-            for handle in self.handles.values():
-                self._router.unpause(handle)
-            self._streams.on_change()
+        while self._paused:
+            self._ledger.pause(self._handles[self._paused.pop()], False)
         return items
 
     def cancel(self, index: int) -> None:
         """Cancels a request that has had a token. Tokens that were on their way may still be read."""
-        self._router.cancel(self.handles[index])
+        self._ledger.close(self._handles[index])
         if index in self._followers:
             self._release_followers(index)
-        self._streams.on_change()
 
     def put(self, index: int, item: Token | PromptScores) -> None:
         if self._failure:
@@ -169,23 +162,30 @@ class Stream:
         self._unread.append((index, item))
         if index in self._followers and self._decode_worker_with_kv(index):
             self._release_followers(index)
-        if len(self._unread) > self._max_unread:
-            self._router.pause(self.handles[index])
+        if len(self._unread) > self._max_unread and index not in self._paused:
+            self._paused.add(index)
+            self._ledger.pause(self._handles[index], True)
         self._wake()
+
+    def screened(self, refusal: PlacementReport | None) -> None:
+        if not self._verdict.done():
+            self._verdict.set_result(refusal)
+        if refusal:
+            self.close()
 
     def fail(self, why: Why) -> None:
-        self.end(why)
-        for handle in self.handles.values():
-            self._router.cancel(handle)
-
-    def end(self, why: Why) -> None:
-        """Tells the client alone, which works even if the router does not. Later items are dropped."""
+        """Later items are dropped."""
         self._failure = self._failure or why
+        self.screened(None)
         self._wake()
+        for handle in list(self._handles.values()):
+            self._ledger.close(handle)
+
+    def _is_cacheable(self, request: Request) -> bool:
+        return self._caches_prefixes and request.prompt_logprobs is None
 
     def _can_share_prompt(self, request: Request) -> bool:
-        is_cacheable = self._router.placer.caches_prefixes and request.prompt_logprobs is None
-        return is_cacheable and len(request.prompt) >= MIN_SHARED_PROMPT_TOKENS
+        return self._is_cacheable(request) and len(request.prompt) >= MIN_SHARED_PROMPT_TOKENS
 
     def _decode_worker_with_kv(self, index: int) -> str | None:
         """Where a request that has had a token decodes, or None while its KV is still on the way there."""
@@ -195,13 +195,13 @@ class Stream:
 
     def _release_followers(self, first: int) -> None:
         if not self._to_submit:  # Otherwise a call is due already.
-            asyncio.get_running_loop().call_soon(self.submit_some)
+            asyncio.get_running_loop().call_soon(self._submit_some)
         worker_id = self._decode_worker_with_kv(first)
         self._to_submit.extend((index, worker_id) for index in self._followers.pop(first))
 
     def _wake(self) -> None:
         if self._waiter:
-            self._streams.waker.wake(self._waiter)
+            self._waker.wake(self._waiter)
             self._waiter = None
 
 

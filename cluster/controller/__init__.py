@@ -1,0 +1,1 @@
+"""Runs where the router and the supervisor do, and carries out what they decide."""
