@@ -3,12 +3,12 @@
 A front end names each request by a handle of its own, which is the `request_id` of a `Token` here.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from cluster.errors import Why
 from cluster.protocol.messages import Heartbeat, TokenPort
-from cluster.protocol.wire import Codec
+from cluster.protocol.wire import Codec, PackedTokens
 from cluster.snapshot import ClusterSnapshot, WeightsSnapshot
 from cluster.timeline import PlacementReport, Timeline
 from engine.models.adapters.weights import AdapterWeights
@@ -35,10 +35,16 @@ class Generate:
     repeats_prompt: bool = False  # It is a further choice, whose prompt has been paid for.
     beside: str | None = None  # The worker that has that prompt's KV.
     sent_s: float = 0.0  # By the timeline's clock.
+    prompt: PackedTokens | None = None  # On the wire, in place of the request's.
 
     @property
     def bulk_bytes(self) -> int:
-        return self.request.bulk_bytes
+        return self.request.bulk_bytes + (len(self.prompt.encoded) if self.prompt else 0)
+
+    def packed(self) -> "Generate":
+        return replace(
+            self, request=replace(self.request, prompt=()), prompt=PackedTokens.of(self.request.prompt)
+        )
 
 
 @dataclass(slots=True)

@@ -8,6 +8,7 @@ settings:
   itl-slo-ms: 25
   log-format: json
 frontEnd:
+  replicas: 2
   cpus: 4
   memory: 8Gi
 workerGroups:

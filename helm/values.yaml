@@ -9,12 +9,13 @@ image:
   pullSecrets: []
 
 # Twinpool's own config file, as it is: docs/settings.md lists the keys. The chart owns host, port,
-# grpc-port, shutdown-grace-s, api-key and admin-key, and sets device if workers have gpus.
+# grpc-port, shutdown-grace-s, controller-address and the keys, and sets device if workers have gpus.
 settings:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
 
 # In each pod, requests equal limits.
 frontEnd: # With topology single-node, the workers share these.
+  replicas: 1 # More need topology cluster, and turn the controller's pod on.
   cpus: 2
   memory: 6Gi
   gpus: 0
@@ -23,7 +24,15 @@ frontEnd: # With topology single-node, the workers share these.
   tolerations: []
   affinity: {}
 
-# The next two apply to topology cluster.
+# The next three apply to topology cluster.
+controller: # In a pod of its own, so that the workers outlive it and every front end.
+  enabled: false
+  cpus: 2
+  memory: 4Gi
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
 head:
   cpus: 1
   memory: 4Gi
@@ -32,7 +41,7 @@ head:
   affinity: {}
 
 # A pod runs a rank for each of its GPUs, or one stage of a worker if it has none. A group has the keys
-# of frontEnd, with role and replicas.
+# of frontEnd, with role.
 # Add groups for other kinds of node.
 workerGroups:
   prefill:
@@ -117,7 +126,7 @@ networkPolicy:
 
 disruptionBudget:
   workers: true # Each group loses one pod at a time.
-  frontEnd: false # Also the head. Their nodes then cannot be drained until this is turned off.
+  frontEnd: false # Keeps one front end, and the head. A node with the only one then cannot be drained.
 
 serviceMonitor:
   enabled: false

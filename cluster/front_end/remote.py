@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from cluster.calls import CALLS, REPLIES, Call, Reply
+from cluster.calls import CALLS, REPLIES, Call, Generate, Reply
 from cluster.protocol import wire
 from cluster.protocol.connection import Connection, Listener, address_of, listen
 from cluster.protocol.joining import HEARTBEAT_EVERY_S, Join, RefusedError, Uplink
@@ -53,7 +53,7 @@ class Remote:
         return self._uplink.is_open and self._uplink.silent_s < 3 * HEARTBEAT_EVERY_S
 
     def send(self, call: Call) -> None:
-        self._uplink.send(call)
+        self._uplink.send(call.packed() if isinstance(call, Generate) else call)
 
     async def run(self) -> None:
         try:

@@ -298,7 +298,7 @@ class Notice:
 
 @dataclass(frozen=True, slots=True)
 class Generated:
-    """How many more tokens each of these requests has had diverted. It comes with the heartbeats."""
+    """How many more tokens each of these requests has had diverted. It comes once a second."""
 
     request_ids: tuple[int, ...]
     counts: tuple[int, ...]

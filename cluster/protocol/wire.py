@@ -3,7 +3,8 @@
 import hashlib
 import typing
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
@@ -13,7 +14,39 @@ from cluster.protocol.messages import Command, Direct, Event
 
 _Message = TypeVar("_Message")
 
-_ENCODER = msgspec.msgpack.Encoder(enc_hook=lambda number: number.item())  # NumPy's numbers.
+
+@dataclass(frozen=True, slots=True)
+class PackedTokens:
+    """A prompt as the controller holds it. Decoding and encoding each would be a quarter of its work."""
+
+    encoded: bytes
+    length: int
+
+    @classmethod
+    def of(cls, tokens: tuple[int, ...]) -> "PackedTokens":
+        return cls(_ENCODER.encode(tokens), len(tokens))
+
+    def as_tuple(self) -> tuple[int, ...]:
+        """What has a length, can be iterated, and goes on the wire as the tuple would."""
+        return typing.cast(tuple[int, ...], _StandIn(self))
+
+
+class _StandIn:
+    def __init__(self, packed: PackedTokens) -> None:
+        self.encoded, self._length = packed.encoded, packed.length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(msgspec.msgpack.decode(self.encoded, type=list[int]))
+
+
+def _plain(value: Any) -> object:
+    return msgspec.Raw(value.encoded) if isinstance(value, _StandIn) else value.item()  # NumPy's numbers.
+
+
+_ENCODER = msgspec.msgpack.Encoder(enc_hook=_plain)
 _TAGGED = msgspec.msgpack.Decoder(list[tuple[int, msgspec.Raw]])
 
 

@@ -54,12 +54,7 @@ class Dispatcher:
         """Sends a parked request to the placer's choice of workers. With no open worker it stays parked."""
         if tracked.diverted:
             return
-        request = replace(
-            tracked.request,
-            id=next(self.ids),
-            output=tuple(tracked.output),
-            scored_tokens=tracked.scored_tokens,
-        )
+        request = replace(tracked.resumed, id=next(self.ids)) if tracked.was_placed else tracked.request
         choose = self.placer.after_failed_handoff if tracked.handoff_failed else self.placer.choose
         placement, tracked.handoff_failed = placement or choose(request), False
         if not placement:
@@ -68,7 +63,7 @@ class Dispatcher:
         link = self.links.get(estimate.link_id) if estimate.link_id else None
         if placement.marks is not request.marks:
             request = replace(request, marks=placement.marks)
-        tracked.request = request
+        tracked.request, tracked.was_placed = request, True
         outlet = None if estimate.decode_worker.isolated else tracked.outlet  # A trial watches each token.
         lender = estimate.reuse.lender.ready.peer if estimate.reuse.lender else None
         self.requests.move(tracked, Placed(RequestLoad(placement), link, outlet))

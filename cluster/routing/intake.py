@@ -96,6 +96,8 @@ class Intake:
 
     def _generate(self, caller: Caller, call: Generate, now_s: float) -> None:
         router, request, timeline = self._router, call.request, call.timeline
+        if call.prompt:
+            request = replace(request, prompt=call.prompt.as_tuple())
         if not router.adapters.can_serve(request):
             caller.send(Fail(call.handle, "adapter_gone"))
             return

@@ -21,6 +21,9 @@ from engine.scheduling.kv.keys import marks_of, marks_up_to
 from engine.scheduling.request import Request
 
 _SHORTLIST = 3  # Workers that are looked at for each merit: queue and load.
+# With more placements a second than this, only one is. The next request soon evens out a poor choice, and the
+# controller has no time for more.
+_BRISK_PER_S = 400
 _WORK_WEIGHT = 4  # Prefill delays whoever comes next, so a second of it counts as this many of waiting.
 # A fraction of the TTFT SLO. With a shorter queue there is no overload, and nothing is refused.
 _NEGLIGIBLE_WAIT = 0.1
@@ -50,6 +53,13 @@ class Placer:
         self.output_tokens = _FIRST_OUTPUT_TOKENS  # The mean of recent requests.
         self._outputs_seen = 1
         self._ttft_drift = {False: Drift(), True: Drift()}  # Measured over estimated, by `is_long`.
+        self._shortlist = _SHORTLIST
+        self._choices, self._counting_since_s = 0, 0.0
+
+    def tick(self, now_s: float) -> None:
+        if (elapsed_s := now_s - self._counting_since_s) >= 1:
+            self._shortlist = 1 if self._choices > _BRISK_PER_S * elapsed_s else _SHORTLIST
+            self._choices, self._counting_since_s = 0, now_s
 
     @property
     def caches_prefixes(self) -> bool:
@@ -64,7 +74,9 @@ class Placer:
         adaptive = self.config.adaptive
         lookup = self._look_up(request)
         holders = lookup.holders
-        prefill_pool, decode_pool = _shortlist(prefill_pool, holders), _shortlist(decode_pool, holders)
+        prefill_pool = _shortlist(prefill_pool, holders, self._shortlist)
+        decode_pool = _shortlist(decode_pool, holders, self._shortlist)
+        self._choices += 1
 
         def best_local(workers: list[WorkerState]) -> LatencyEstimate:
             return min((self._estimate(each, each, None, lookup) for each in workers), key=self._cost)
@@ -163,7 +175,9 @@ class Placer:
         length = len(request.prompt) + len(request.output)
         count = marks_up_to(length - 1)  # The last token is always computed.
         if count and request.prompt_logprobs is None and self.caches_prefixes:
-            marks = marks_of(request, request.prompt + request.output, count, request.marks)
+            marks = request.marks
+            if len(marks) < count:
+                marks = marks_of(request, (*request.prompt, *request.output), count, marks)
         return Lookup.of(request, marks, self._workers.values())
 
     def _handoffs(
@@ -175,7 +189,7 @@ class Placer:
         for prefill in prefill_pool:
             if usable := self._usable_links(prefill):
                 links[min(usable, key=lambda each: workers[each.receiver].load_tokens)] = None
-        for decode in decode_pool[:2] if prefill_pool else ():
+        for decode in decode_pool[: min(2, self._shortlist)] if prefill_pool else ():
             if usable := self._usable_links(decode):
                 best = min(
                     usable, key=lambda each: (workers[each.sender].queued_prefill_us, each.lag_s_per_token)
@@ -185,11 +199,11 @@ class Placer:
 
     def _usable_links(self, worker: WorkerState) -> list[Link]:
         workers = self._workers
-        return [
-            each
-            for each in self._links.of(worker.id)
-            if workers[each.sender].is_open and workers[each.receiver].is_open
-        ]
+        is_sender = worker.role == "prefill"
+        peers = (
+            (each, workers[each.receiver if is_sender else each.sender]) for each in self._links.of(worker.id)
+        )
+        return [link for link, peer in peers if not (peer.leaving or peer.isolated)]
 
     def _estimate(
         self, prefill: WorkerState, decode: WorkerState, link: Link | None, lookup: Lookup
@@ -243,9 +257,9 @@ def _best_of_pool(chosen: LatencyEstimate) -> str:
     return f"there is one pool, and this worker {merit}"
 
 
-def _shortlist(pool: list[WorkerState], holders: list[WorkerState]) -> list[WorkerState]:
+def _shortlist(pool: list[WorkerState], holders: list[WorkerState], size: int) -> list[WorkerState]:
     """The workers that have a prefix cached, then the least loaded, then those with the shortest queue."""
     with_prefix = [each for each in holders if each in pool]
     by_load = sorted(pool, key=_by_load)
     by_queue = sorted(by_load, key=_by_queue)
-    return list(dict.fromkeys(with_prefix + by_load[:_SHORTLIST] + by_queue[:_SHORTLIST]))
+    return list(dict.fromkeys(with_prefix + by_load[:size] + by_queue[:size]))

@@ -3,13 +3,13 @@
 An error costs only time, since a worker looks for itself.
 """
 
-from collections import Counter
 from typing import NamedTuple
 
 from engine.scheduling.kv.holdings import IN_HOST, IN_POOL, ON_DISK, Held
 from engine.scheduling.kv.keys import Marks, mark_position
 
 ANYWHERE, LENDABLE = IN_POOL | IN_HOST | ON_DISK, IN_HOST | ON_DISK
+_COMING = ANYWHERE + 1
 
 
 class Depths(NamedTuple):
@@ -22,42 +22,45 @@ class Depths(NamedTuple):
 
 class PrefixIndex:
     def __init__(self) -> None:
-        self._places: dict[int, int] = {}  # By mark.
-        # Of the prompts that it has yet to compute or receive. Without them, a burst would be spread out.
-        self._coming = Counter[int]()
-
-    def __contains__(self, mark: int) -> bool:
-        return mark in self._places or mark in self._coming
+        # By mark: its places, plus `_COMING` for each prompt with it that is yet to be computed or received.
+        # Without those, a burst would be spread out.
+        self.places: dict[int, int] = {}
 
     def report(self, held: Held) -> None:
+        known = self.places
         for mark, places in zip(held.marks, held.places, strict=True):
-            if places:
-                self._places[mark] = places
+            if value := known.get(mark, 0) & ~ANYWHERE | places:
+                known[mark] = value
             else:
-                self._places.pop(mark, None)
+                known.pop(mark, None)
 
     def expect(self, marks: Marks) -> None:
-        self._coming.update(marks)
+        known = self.places
+        for mark in marks:
+            known[mark] = known.get(mark, 0) + _COMING
 
     def stop_expecting(self, marks: Marks) -> None:
-        coming = self._coming
+        known = self.places
         for mark in marks:
-            if coming[mark] > 1:
-                coming[mark] -= 1
+            if value := known[mark] - _COMING:
+                known[mark] = value
             else:
-                coming.pop(mark)
+                del known[mark]
 
     def depths(self, marks: Marks) -> Depths:
-        if not (marks and marks[0] in self and (disk := self.tokens(marks, ANYWHERE))):
+        if not (marks and marks[0] in self.places and (disk := self.tokens(marks, ANYWHERE))):
             return Depths()
         pool = self.tokens(marks, IN_POOL)
         return Depths(pool, self.tokens(marks, IN_POOL | IN_HOST) if pool < disk else pool, disk)
 
     def tokens(self, marks: Marks, places: int) -> int:
         """The longest prefix in any of those places. A prefix is evicted from its end, so it bisects."""
-        low, high, coming = 0, len(marks), self._coming if places & IN_POOL else ()
+        low, high, known = 0, len(marks), self.places
+        if places & IN_POOL:
+            places |= ~ANYWHERE
         while low < high:
-            mark = marks[middle := (low + high) // 2]
-            is_held = self._places.get(mark, 0) & places or mark in coming
-            low, high = (middle + 1, high) if is_held else (low, middle)
+            if known.get(marks[middle := (low + high) // 2], 0) & places:
+                low = middle + 1
+            else:
+                high = middle
         return mark_position(low - 1) if low else 0

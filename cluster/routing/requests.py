@@ -66,6 +66,7 @@ class TrackedRequest:
     deaths: int = 0  # Of workers, while it was on them.
     outlet: Outlet | None = None
     diverted: Diverted | None = None
+    was_placed: bool = False
     handoff_failed: bool = False  # So its next placement has none.
 
     @property

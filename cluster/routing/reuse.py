@@ -8,6 +8,7 @@ from typing import NamedTuple
 from cluster.routing.prefix_index import LENDABLE
 from cluster.routing.workers import WorkerState
 from cluster.timeline import KVSource
+from engine.scheduling.kv.holdings import IN_POOL
 from engine.scheduling.kv.keys import Marks
 from engine.scheduling.request import Request
 
@@ -56,10 +57,11 @@ class Lookup:
 
     def best_reuse(self, worker: WorkerState) -> Reuse:
         """The way that ends the prefill soonest."""
+        if not worker.ready.peer:
+            tokens = worker.prefixes.tokens(self.marks, IN_POOL)
+            return Reuse(tokens, "pool") if tokens else Reuse()
         depths = worker.prefixes.depths(self.marks)
         ways = [Reuse(depths.pool, "pool") if depths.pool else Reuse()]
-        if not worker.ready.peer:
-            return ways[0]
         capacity, speeds = worker.ready.capacity, worker.speed.copies or worker.ready.capacity.copy_speeds
 
         def way(tokens: int, source: KVSource, fetch_s: float, lender: WorkerState | None = None) -> Reuse:
@@ -95,7 +97,9 @@ def _best_holders(marks: Marks, workers: Collection[WorkerState]) -> list[Worker
     stride = max(4, len(marks) // _MARKS_TRIED)
     for mark in marks[stride - 1 :: stride] + marks[-1:]:
         # Nearly all may have a system prompt, so it stops looking once too many do.
-        found = list(islice((each for each in holders if mark in each.prefixes), _SHORTLIST + 1))
+        found = list(islice((each for each in holders if mark in each.prefixes.places), _SHORTLIST + 1))
         if len(found) <= _SHORTLIST:
             holders, better = found, found + better
+        if not holders:
+            break
     return list(dict.fromkeys(better))[:_SHORTLIST]

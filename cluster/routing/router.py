@@ -79,6 +79,7 @@ class Router:
 
     def tick(self, now_s: float) -> None:
         self._dispatcher.now_s = now_s
+        self.placer.tick(now_s)
         self.links.reconnect(now_s)
         self._dispatcher.recompute_all_on(self.links.close_retired())
         self._delivery.tick(now_s)
@@ -101,8 +102,9 @@ class Router:
         outlet: Outlet | None = None,
     ) -> int:
         """Returns the request's handle. A placement that is given must be the placer's latest."""
+        handle = next(self._dispatcher.ids)
         tracked = TrackedRequest(
-            replace(request, turn=turn, arrival=next(self._dispatcher.ids)),
+            replace(request, turn=turn, arrival=handle, id=handle),
             timeline,
             output=list(request.output),
             scored_tokens=request.scored_tokens,
@@ -125,7 +127,7 @@ class Router:
     def close(self, handle: int, tokens: int, has_finished: bool) -> None:
         """Cancels a request of which its front end has had so many tokens."""
         if (tracked := self._requests.by_handle.get(handle)) and (diverted := tracked.diverted):
-            self._count_diverted(tracked, tokens - len(tracked.output) - diverted.tokens)
+            self._count_unreported(tracked, diverted, tokens)
             if has_finished and isinstance(tracked.state, Placed):
                 self.placer.learn_output(tracked.request, tracked.state.load)
         self.cancel(handle)
@@ -134,7 +136,7 @@ class Router:
         """Takes a front end's answer to `Recall`."""
         if not ((tracked := self._requests.by_handle.get(handle)) and (diverted := tracked.diverted)):
             return
-        self._count_diverted(tracked, len(output) - len(tracked.output) - diverted.tokens)
+        self._count_unreported(tracked, diverted, len(output))
         tracked.output, tracked.diverted = list(output), None
         if isinstance(tracked.state, Parked):
             self._dispatcher.place(tracked)
@@ -249,13 +251,16 @@ class Router:
         elif worker.isolated and self._quarantine.has_cleared(tracked):
             self._end_trial_turn()
 
-    def _count_diverted(self, tracked: TrackedRequest, tokens: int) -> None:
-        if (diverted := tracked.diverted) and tokens > 0:
-            diverted.tokens += tokens
-            diverted.worker.generated_tokens += tokens
-            self.totals.tokens[diverted.worker.role] += tokens
+    def _count_unreported(self, tracked: TrackedRequest, diverted: Diverted, total: int) -> None:
+        """Its front end has had `total` tokens, which may be more than its worker has reported."""
+        if (tokens := total - len(tracked.output) - diverted.tokens) > 0:
+            self._count_generated(diverted.worker, tokens)
             if isinstance(tracked.state, Placed):
                 tracked.state.load.add_tokens(tokens)
+
+    def _count_generated(self, worker: WorkerState, tokens: int) -> None:
+        worker.generated_tokens += tokens
+        self.totals.tokens[worker.role] += tokens
 
     def _on_progress(self, tracked: TrackedRequest, event: _RequestEvent, now_s: float) -> None:
         """Follows a prefill and its hand-off, and relays the hand-off's messages between its two ends."""
@@ -312,9 +317,13 @@ class Router:
             case Held() if worker.ready.capacity.prefix_caching:
                 worker.prefixes.report(event)
             case Generated(request_ids, counts):
+                counted = 0
                 for request_id, tokens in zip(request_ids, counts, strict=True):
-                    if tracked := self._requests.placed.get(request_id):
-                        self._count_diverted(tracked, tokens)
+                    if (tracked := self._requests.placed.get(request_id)) and tracked.diverted:
+                        tracked.diverted.tokens += tokens
+                        _placed(tracked).load.add_tokens(tokens)
+                        counted += tokens
+                self._count_generated(worker, counted)
             case SpeedReport():
                 worker.speed = event
             case LinkUp(link_id):

@@ -6,6 +6,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from itertools import count
 from queue import SimpleQueue
 from typing import NoReturn
 
@@ -28,6 +29,8 @@ from cluster.protocol.messages import (
 )
 from cluster.protocol.worker_config import WorkerConfig
 from cluster.worker.diversion import Diversion
+
+_BEATS_TO_A_REPORT = 2
 
 
 class Network:
@@ -136,10 +139,10 @@ class Network:
         return waiting.append
 
     async def _send_heartbeats(self) -> None:
-        while True:
+        for beat in count():
             if self._is_advancing():
                 self._uplink.send(Heartbeat())
-            if report := self._diversion.take_report():
+            if beat % _BEATS_TO_A_REPORT == 0 and (report := self._diversion.take_report()):
                 self._uplink.send(report)
             await asyncio.sleep(HEARTBEAT_EVERY_S)
 

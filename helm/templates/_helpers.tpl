@@ -18,6 +18,11 @@ twinpool/release: {{ (index . 0).Release.Name | quote }}
 twinpool/component: {{ index . 1 | quote }}
 {{- end }}
 
+{{/* Empty unless the controller has a pod of its own. */}}
+{{- define "twinpool.controllerAddress" -}}
+{{- if or (dig "controller" "enabled" false .Values.AsMap) (gt (int .Values.frontEnd.replicas) 1) }}{{ include "twinpool.name" . }}-controller:8002{{ end -}}
+{{- end }}
+
 {{- define "twinpool.image" -}}
 image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
@@ -80,7 +85,7 @@ securityContext: {{- toYaml .Values.securityContext | nindent 2 }}
 {{- define "twinpool.settings" -}}
 {{- $settings := deepCopy .Values.settings }}{{ $given := list -}}
 {{- range $key, $_ := $settings }}{{ $given = append $given (lower $key | replace "_" "-" | trimAll "-") }}{{ end -}}
-{{- range $key, $instead := dict "host" "service" "port" "service.port" "grpc-port" "service.grpcPort" "shutdown-grace-s" "drainSeconds" "api-key" "secrets.apiKey" "admin-key" "secrets.adminKey" -}}
+{{- range $key, $instead := dict "host" "service" "port" "service.port" "grpc-port" "service.grpcPort" "shutdown-grace-s" "drainSeconds" "api-key" "secrets.apiKey" "admin-key" "secrets.adminKey" "controller-address" "controller.enabled" "cluster-key" "secrets.rayToken" -}}
   {{- if has $key $given }}{{ fail (printf "settings.%s belongs to the chart; use %s" $key $instead) }}{{ end -}}
 {{- end -}}
 {{- if .Values.tenantsSecret }}{{ $_ := set $settings "tenants-file" "/srv/tenants/tenants.yaml" }}{{ end -}}

@@ -1,7 +1,7 @@
 {{/*
 The one pod template. It takes a dict of:
   root, component
-  shape       frontEnd, head or a worker group
+  shape       frontEnd, controller, head or a worker group
   container   what is particular to it: command, ports, probes, hooks
   env, labels, annotations   more of each, if any
   callsKubernetes            set if it needs its service account's token
@@ -15,7 +15,7 @@ The one pod template. It takes a dict of:
     {{- fail (printf "%s in extraResources would go unused: give its count as gpus, and its name as gpuResourceName" $resource) -}}
   {{- end }}{{ end -}}
 {{- end -}}
-{{- $front := eq .component "front-end" }}{{ $cached := ne .component "head" -}}
+{{- $front := eq .component "front-end" }}{{ $serves := or $front (eq .component "controller") }}{{ $cached := ne .component "head" -}}
 {{- /* KubeRay ignores tolerations when it decides whether to replace pods. */ -}}
 {{- $checksums := dict }}{{ with .shape.tolerations }}{{ $_ := set $checksums "checksum/tolerations" (toJson . | sha256sum) }}{{ end -}}
 metadata:
@@ -62,6 +62,9 @@ spec:
         {{- include "twinpool.secretEnv" (list $root $values.secrets.apiKey "TWINPOOL_API_KEY" "api-key") | indent 8 }}
         {{- include "twinpool.secretEnv" (list $root $values.secrets.adminKey "TWINPOOL_ADMIN_KEY" "admin-key") | indent 8 }}
         {{- end }}
+        {{- if and $serves (include "twinpool.controllerAddress" $root) }}
+        {{- include "twinpool.secretEnv" (list $root $values.secrets.rayToken "TWINPOOL_CLUSTER_KEY" "auth_token") | indent 8 }}
+        {{- end }}
         {{- range $key, $value := $values.nccl }}
         - {name: {{ $key }}, value: {{ toJson $value | trimAll "\"" | quote }}}
         {{- end }}
@@ -74,7 +77,7 @@ spec:
         {{- if $cached }}
         - {name: cache, mountPath: /srv/cache}
         {{- end }}
-        {{- if $front }}
+        {{- if $serves }}
         - {name: settings, mountPath: /srv/settings, readOnly: true}
         {{- if $values.tenantsSecret }}
         - {name: tenants, mountPath: /srv/tenants, readOnly: true}
@@ -98,7 +101,7 @@ spec:
       {{- end }}
       {{- end }}
     {{- end }}
-    {{- if $front }}
+    {{- if $serves }}
     - {name: settings, configMap: {name: {{ $name }}}}
     {{- with $values.tenantsSecret }}
     - {name: tenants, secret: {secretName: {{ quote . }}}}
@@ -123,7 +126,7 @@ ulimit -Sn 65536 2>/dev/null || ulimit -Sn "$(ulimit -Hn)"
 until ray health-check --address="$RAY_ADDRESS" 2>/dev/null; do echo "waiting for the Ray head at $RAY_ADDRESS"; sleep 2; done
 {{- end }}
 
-{{/* They ask the Ray node, not the model: a worker that fails is the front end's to replace. */}}
+{{/* They ask the Ray node, not the model: a worker that fails is the controller's to replace. */}}
 {{- define "twinpool.rayProbes" -}}
 {{- $check := dict "httpGet" (dict "path" "/api/healthz" "port" 52365) "timeoutSeconds" 5 -}}
 startupProbe: {{ merge (dict "periodSeconds" 2 "failureThreshold" 300) $check | toJson }}

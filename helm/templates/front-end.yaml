@@ -3,14 +3,15 @@ command:
   - /bin/sh
   - -ec
   - |
-    {{- if eq .Values.topology "cluster" }}
+    {{- $controller := include "twinpool.controllerAddress" . }}
+    {{- if and (eq .Values.topology "cluster") (not $controller) }}
     {{ include "twinpool.raiseFileLimit" . }}
     {{ include "twinpool.waitForHead" . }}
     {{ include "twinpool.rayStart" (list 0 0) }} --address="$RAY_ADDRESS"
     {{- end }}
     case "$POD_IP" in *:*) host="$POD_IP" ;; *) host=0.0.0.0 ;; esac
     exec twinpool serve --config /srv/settings/twinpool.yaml --host "$host" --port 8000 \
-      --shutdown-grace-s {{ .Values.drainSeconds }}{{ if .Values.service.grpcPort }} --grpc-port 8001{{ end }}
+      --shutdown-grace-s {{ .Values.drainSeconds }}{{ if .Values.service.grpcPort }} --grpc-port 8001{{ end }}{{ with $controller }} --controller-address {{ . }}{{ end }}
 ports:
   - {name: http, containerPort: 8000}
   {{- if .Values.service.grpcPort }}
@@ -55,9 +56,14 @@ metadata:
   name: {{ $name }}
   labels: {{- include "twinpool.labels" . | nindent 4 }}
 spec:
-  replicas: 1
+  replicas: {{ .Values.frontEnd.replicas | default 1 }}
   strategy:
+    {{- if include "twinpool.controllerAddress" . }}
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 1} # A front end of a release with no controller pod must go first.
+    {{- else }}
     type: Recreate # The old front end's workers hold the devices that the new one's need.
+    {{- end }}
   progressDeadlineSeconds: {{ add .Values.startupTimeoutSeconds .Values.drainSeconds 60 }}
   selector:
     matchLabels: {{- include "twinpool.selector" (list . "front-end") | nindent 6 }}

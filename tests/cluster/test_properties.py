@@ -10,6 +10,7 @@ from engine.scheduling.request import Request
 from engine.scheduling.tiers.copies import CopySpeeds, TierLimits
 from tests.support.policy import limits
 from tests.support.simulation import CONSTRAINED, COPYING, POISON, VOCABULARY, Simulation
+from tests.support.simulation_apart import ApartSimulation
 
 SEEDS = range(int(os.environ.get("TWINPOOL_TEST_SEEDS", 200)))
 LONGEST = 160
@@ -57,10 +58,17 @@ def random_request(rng, stems, salts):
 
 
 def run(
-    seed, layouts, faults, salts=(b"", b"", CONSTRAINED), adaptive=False, make_request=random_request, **fixed
+    seed,
+    layouts,
+    faults,
+    salts=(b"", b"", CONSTRAINED),
+    adaptive=False,
+    make_request=random_request,
+    kind=Simulation,
+    **fixed,
 ):
     rng = random.Random(seed)
-    simulation = Simulation(rng, rng.choice(layouts), random_limits(rng, **fixed), adaptive)
+    simulation = kind(rng, rng.choice(layouts), random_limits(rng, **fixed), adaptive)
     stems = [[rng.randrange(VOCABULARY) for _ in range(LONGEST)] for _ in range(2)]
     pace, requests = (rng.choice([40, 400]), 24) if fixed.get("tiers") else (rng.choice([1, 10, 40]), 14)
     for _ in range(requests):
@@ -153,6 +161,35 @@ def test_guesses_change_no_token_and_leave_no_wrong_kv(seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_every_request_ends_once_with_the_right_tokens_whatever_fails(seed):
     run_with_faults(seed)
+
+
+def run_apart(seed):
+    kind = ApartSimulation
+    faults = [kind.replace_controller] * 3 + [
+        kind.kill_front_end,
+        kind.disconnect_front_end,
+        kind.break_direct_connection,
+    ]
+    faults += [kind.cancel_one, kind.pause_one, kind.kill_worker, *TICK] + FAULTS * (seed % 2)
+    salts = [b""] * 10 + [CONSTRAINED] * 3 + [POISON] * (seed % 4 == 1)
+    return run(seed, [*MIXED, ["colocated"]], faults, salts, adaptive=seed % 3 == 0, kind=kind)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_front_ends_apart_lose_nothing_but_their_own_requests_whatever_fails(seed):
+    run_apart(seed)
+
+
+def test_the_runs_apart_reach_the_hard_cases():
+    runs = [run_apart(seed) for seed in range(30)]
+    all_totals = [totals for each in runs for totals in (*each.earlier_totals, each.router.totals)]
+    assert {cause for each in all_totals for cause in each.resumes} >= {
+        "controller",
+        "connection",
+        "death",
+        "slow_client",
+    }
+    assert sum(each.direct_tokens for each in runs) > sum(len(each.requests) for each in runs)
 
 
 MIXED_KV_GROUPS = [(None, 16), (None, 24, 24), (50, None, 16), (16, 50)]

@@ -41,12 +41,13 @@ def test_each_example_lints_and_its_pods_are_fit_for_production(example, tmp_pat
             and pod["spec"]["securityContext"]["runAsNonRoot"]
         )
         assert container["resources"]["requests"] == container["resources"]["limits"]
-        asked = [
-            container[f"{kind}Probe"]["httpGet"]["path"] for kind in ("startup", "readiness", "liveness")
-        ]
-        assert asked == (
-            ["/health", "/health", "/metrics"] if component == "front-end" else ["/api/healthz"] * 3
-        )
+        probes = [container[f"{kind}Probe"] for kind in ("startup", "readiness", "liveness")]
+        asked = [probe["httpGet"]["path"] if "httpGet" in probe else probe["tcpSocket"] for probe in probes]
+        expected = {
+            "front-end": ["/health", "/health", "/metrics"],
+            "controller": [{"port": "controller"}] * 3,
+        }
+        assert asked == expected.get(component, ["/api/healthz"] * 3)
     front = pods["front-end"]["spec"]
     probe, command = front["containers"][0]["startupProbe"], front["containers"][0]["command"][-1]
     assert probe["periodSeconds"] * probe["failureThreshold"] == 3600

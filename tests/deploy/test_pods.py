@@ -1,15 +1,17 @@
 """The chart's pods as processes on separate hosts, with this file as the kubelet and the operator."""
 
 import random
+import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 
 from engine.cache_home import cache_home
 from tests.support.chart import ROOT, Pod, render
 from tests.support.gated_hub import MODEL, TOKEN, gated_hub
-from tests.support.namespaces import can_make_namespaces, private_network
+from tests.support.namespaces import can_make_namespaces, ip, private_network
 from tests.support.needs import needs, needs_programs
 from tests.support.server import Api, wait_until
 
@@ -18,7 +20,8 @@ pytestmark = [
     needs(can_make_namespaces(), "root and iproute2, for network namespaces"),
 ]
 
-HEAD, FRONT_END, PREFILL, DECODE, TESTER = range(10, 15)
+HEAD, FRONT_END, PREFILL, DECODE, TESTER, CONTROLLER, SECOND_FRONT_END, SECOND_CONTROLLER = range(10, 18)
+CONTROLLER_SERVICE = "10.77.0.100"
 BLOCK_BYTES = 16 * 2 * 2 * 2 * 16 * 4
 
 
@@ -50,11 +53,12 @@ def install(tiny_folder, tmp_path):
         ],
     }
     services = {"demo-twinpool-head-svc": f"10.77.0.{HEAD}", "demo-twinpool": f"10.77.0.{FRONT_END}"}
+    services["demo-twinpool-controller"] = CONTROLLER_SERVICE
     with private_network(), ExitStack() as stack:
 
-        def install(topology, model):
+        def install(topology, model, **more):
             manifests = render(
-                values | {"topology": topology, "settings": values["settings"] | {"model": model}}
+                values | more | {"topology": topology, "settings": values["settings"] | {"model": model}}
             )
             hub = stack.enter_context(gated_hub(tiny_folder, "10.77.0.1"))
 
@@ -140,3 +144,70 @@ def test_three_nodes_run_two_pools_through_a_late_node_a_partition_and_a_deleted
     assert head_hook.poll() is None  # The head stays for as long as any worker's pod does.
     prefill.delete()
     assert head_hook.wait(60) == 0
+
+
+@contextmanager
+def service(address, port, pods):
+    """As a Service does, it passes each connection on to the latest of `pods`."""
+    ip(f"ip address add {address}/24 dev br0")
+
+    def pump(source, target):
+        with suppress(OSError):
+            while data := source.recv(1 << 16):
+                target.sendall(data)
+        for end in (source, target):
+            with suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+
+    def accept():
+        with suppress(OSError):
+            while client := listener.accept()[0]:
+                try:
+                    server = socket.create_connection((pods[-1].address, port), 0.5)
+                except OSError:
+                    client.close()
+                    continue
+                server.settimeout(None)
+                for ends in ((client, server), (server, client)):
+                    threading.Thread(target=pump, args=ends, daemon=True).start()
+
+    with socket.create_server((address, port)) as listener:
+        threading.Thread(target=accept, daemon=True).start()
+        yield
+        listener.shutdown(socket.SHUT_RDWR)
+
+
+@pytest.mark.ray
+def test_the_workers_outlive_the_controller_s_pod_and_a_front_end_s(install, tiny_oracle):
+    start = install("cluster", "/srv/model", frontEnd={"replicas": 2})
+    start("head", HEAD), start("workers-decode", DECODE)
+    controllers = [start("controller", CONTROLLER)]
+    fronts = [start("front-end", number) for number in (FRONT_END, SECOND_FRONT_END)]
+    first, second = (Api(8000, "sesame", front.address) for front in fronts)
+    with service(CONTROLLER_SERVICE, 8002, controllers), ThreadPoolExecutor(2) as pool:
+        for pod in (*controllers, *fronts):
+            pod.wait_until_ready()
+        before = first.cluster()
+        assert len(before["front_ends"]) == 2
+        assert sorted(
+            'twinpool_worker_ready{worker="decode-0"}' in api.metrics() for api in (first, second)
+        ) == [False, True]
+
+        under_way = pool.submit(check, first, tiny_oracle, 0, 100, 400)
+        wait_until(lambda: first.workers()[0]["kv_blocks_in_use"] > 8)
+        assert controllers[0].delete() == 0
+        waiting = pool.submit(check, second, tiny_oracle, 1, 100)
+        assert all(front.passes("readinessProbe") and front.passes("livenessProbe") for front in fronts)
+        controllers.append(start("controller", SECOND_CONTROLLER))
+        under_way.result(), waiting.result()
+        after = second.cluster()
+        assert after["controller"]["epoch"] > before["controller"]["epoch"]
+        assert [(each["pid"], each["restarts"]) for each in after["workers"]] == [
+            (before["workers"][0]["pid"], 0)
+        ]
+
+        prompt = list(range(100))
+        next(first.complete(prompt, 400, stream=True))
+        fronts[0].close()
+        assert second.complete(prompt, 2).usage.prompt_tokens_details.cached_tokens == 96
+        second.wait_until_clean()

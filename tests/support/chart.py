@@ -3,6 +3,7 @@
 import base64
 import os
 import shlex
+import socket
 import subprocess
 import sys
 import urllib.request
@@ -122,16 +123,19 @@ class Pod(Host):
         return self.start(*self._container["lifecycle"]["preStop"]["exec"]["command"])
 
     def passes(self, probe):
-        get = self._container[probe]["httpGet"]
-        port = {each["name"]: each["containerPort"] for each in self._container.get("ports", ())}.get(
-            get["port"], get["port"]
+        asked = self._container[probe].get("httpGet") or self._container[probe]["tcpSocket"]
+        named = {each["name"]: each["containerPort"] for each in self._container.get("ports", ())}
+        port, timeout_s = (
+            named.get(asked["port"], asked["port"]),
+            self._container[probe].get("timeoutSeconds", 1),
         )
-        with (
-            suppress(OSError),
-            urllib.request.urlopen(
-                f"http://{self.address}:{port}{get['path']}", timeout=self._container[probe]["timeoutSeconds"]
-            ),
-        ):
+        with suppress(OSError):
+            if "path" in asked:
+                urllib.request.urlopen(
+                    f"http://{self.address}:{port}{asked['path']}", timeout=timeout_s
+                ).close()
+            else:
+                socket.create_connection((self.address, port), timeout_s).close()
             return True
         assert self.process.poll() is None, self.log
         return False
@@ -142,7 +146,7 @@ class Pod(Host):
     def delete(self):
         """Its hook, then SIGTERM. Returns the exit status, which has to come within the grace period."""
         grace_s = self._spec["terminationGracePeriodSeconds"]
-        assert self.start_pre_stop().wait(grace_s) == 0
+        assert "lifecycle" not in self._container or self.start_pre_stop().wait(grace_s) == 0
         (main,) = psutil.Process(self.process.pid).children()
         main.terminate()
         status = self.process.wait(grace_s)

@@ -15,6 +15,7 @@ from operator import attrgetter
 from cluster.protocol.messages import Ready
 from cluster.routing.dispatch import Deliver, Fail, Send
 from cluster.routing.placement import PlacementConfig
+from cluster.routing.prefix_index import ANYWHERE
 from cluster.routing.router import Router
 from cluster.routing.workers import WorkerState
 from cluster.timeline import Timeline
@@ -123,7 +124,7 @@ class SimulatedWorker:
             hashes = prefix_hashes(tokens, sequence.request.cache_salt)
             self.attend(chunk, hashes)
             if scoring := chunk.scoring:
-                scores = tuple(map(Sample, scoring.token_ids, hashes[chunk.position :]))
+                scores = tuple(map(Sample, scoring.token_ids, map(float, hashes[chunk.position :])))
                 self.outbox.append(PromptScores(chunk.request_id, chunk.position + 1, scores))
             if sequence.request.cache_salt == POISON and end + 1 == sequence.final_length:
                 self.frozen = self.poisoned = True
@@ -266,12 +267,25 @@ class Simulation:
         self._carry_out()
         if live := sorted(self.requests.keys() - self.finished - self.failed):
             self.cancelled.add(handle := self.rng.choice(live))
-            self.router.cancel(handle)
+            self.cancel(handle)
+
+    def cancel(self, handle):
+        self.router.cancel(handle)
+
+    def pause(self, handle, is_paused):
+        self.router.pause(handle) if is_paused else self.router.unpause(handle)
+
+    def client_handle(self, tracked):
+        return tracked.handle
+
+    def more_actions(self):
+        """What else could happen: soon, and after a delay."""
+        return [], []
 
     def pause_one(self):
         if self.requests:
             self.paused.add(handle := self.rng.choice(sorted(self.requests)))
-            self.router.pause(handle)
+            self.pause(handle, True)
 
     def pass_time(self, seconds):
         self.now += seconds
@@ -317,7 +331,7 @@ class Simulation:
         if trial and trial.suspect and trial.worker.id == worker.id:
             assert self.router._requests.on_workers([worker.id]) == [trial.suspect], "a suspect was not alone"
             if not worker.poisoned:  # A third death that the test itself caused.
-                self.excused.add(trial.suspect.handle)
+                self.excused.add(self.client_handle(trial.suspect))
         self.router.remove_workers([worker.id])
 
     def _launch(self, worker_id):
@@ -340,7 +354,7 @@ class Simulation:
 
     def _unpause(self, handle):
         self.paused.remove(handle)
-        self.router.unpause(handle)
+        self.pause(handle, False)
 
     def exhaust_memory(self):
         if stepping := [
@@ -359,8 +373,8 @@ class Simulation:
     def advance(self):
         """Lets one thing happen, of all that could. False if nothing could."""
         self._carry_out()
-        actions = []
-        slow = [(self._launch, slot) for slot in sorted(self.empty_seats)]
+        actions, slow = self.more_actions()
+        slow += [(self._launch, slot) for slot in sorted(self.empty_seats)]
         slow += [(self._unpause, handle) for handle in sorted(self.paused)]
         for worker in self.workers.values():
             worker_state = self.router.workers[worker.id]
@@ -444,24 +458,27 @@ class Simulation:
 
     def _carry_out(self):
         for effect in self.router.take_outbox():
-            match effect:
-                case Send(worker_id, command):
-                    if worker_id in self.workers:
-                        self.workers[worker_id].inbox.append(command)
-                case Fail(handle):
-                    assert handle not in self.finished | self.failed, "a request ended twice"
-                    assert self.requests[handle].cache_salt == POISON or handle in self.excused
-                    self.failed.add(handle)
-                case Deliver(handle, PromptScores(samples=samples)):
-                    assert not self.outputs[handle], "a prompt's logprobs came after a token"
-                    self.scores[handle] += samples
-                case Deliver(handle, token):
-                    assert handle not in self.finished | self.cancelled | self.failed, (
-                        "a token came after the end"
-                    )
-                    self.outputs[handle].append(token.sample.token_id)
-                    if token.finish_reason:
-                        self.finished.add(handle)
+            self.observe(effect)
+
+    def observe(self, effect):
+        match effect:
+            case Send(worker_id, command):
+                if worker_id in self.workers:
+                    self.workers[worker_id].inbox.append(command)
+            case Fail(handle):
+                assert handle not in self.finished | self.failed, "a request ended twice"
+                assert self.requests[handle].cache_salt == POISON or handle in self.excused
+                self.failed.add(handle)
+            case Deliver(handle, PromptScores(samples=samples)):
+                assert not self.outputs[handle], "a prompt's logprobs came after a token"
+                self.scores[handle] += samples
+            case Deliver(handle, token):
+                assert handle not in self.finished | self.cancelled | self.failed, (
+                    "a token came after the end"
+                )
+                self.outputs[handle].append(token.sample.token_id)
+                if token.finish_reason:
+                    self.finished.add(handle)
 
     def check_end(self):
         assert self.finished | self.cancelled | self.failed == set(self.requests), "a request never ended"
@@ -470,19 +487,18 @@ class Simulation:
             assert output == (expected if handle in self.finished else expected[: len(output)])
             if output and request.prompt_logprobs is not None:
                 hashes = prefix_hashes(request.prompt, request.cache_salt)
-                assert self.scores[handle] == list(map(Sample, request.prompt[1:], hashes))
+                assert self.scores[handle] == list(map(Sample, request.prompt[1:], map(float, hashes)))
         assert not self.router.unplaced and all(
             worker_state.is_open for worker_state in self.router.workers.values()
         )
         for worker in self.workers.values():
             worker_state = self.router.workers[worker.id]
             status = worker_state.status
-            assert not (
-                worker_state.borrowers or worker_state.queued_fetch_us or worker_state.prefixes._coming
-            )
+            assert not (worker_state.borrowers or worker_state.queued_fetch_us)
+            assert max(worker_state.prefixes.places.values(), default=0) <= ANYWHERE
             holdings = worker.policy.scheduler.kv.pool.holdings
             if worker_state.ready.capacity.prefix_caching:
-                assert worker_state.prefixes._places.keys() == holdings._anchors_of.keys()
+                assert worker_state.prefixes.places.keys() == holdings._anchors_of.keys()
             assert all(map(holdings._places_of, holdings._marks_of))
             if worker.tiers:
                 worker.tiers.check_end()

@@ -36,8 +36,6 @@ def marks_up_to(position: int) -> int:
 
 def marks_of(request: Request, tokens: tuple[int, ...] | list[int], count: int, known: Marks = ()) -> Marks:
     """A text's first `count` marks, of which some may be known."""
-    if len(known) == count and isinstance(known, tuple):
-        return known
     marks, start = list(known), mark_position(len(known) - 1) if known else 0
     extend_keys(marks, request, tokens, start, map(mark_position, range(len(known), count)), hash)
     return tuple(marks)

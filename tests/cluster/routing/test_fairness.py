@@ -3,7 +3,9 @@ import uuid
 from collections import Counter
 
 import pytest
-from twinpool.serving.fairness import FairQueue
+
+from cluster.calls import Payer
+from cluster.routing.fairness import FairQueue
 
 
 def tenant(share=1):
@@ -46,10 +48,11 @@ def test_a_newcomer_goes_to_the_head_and_has_no_credit_for_its_absence():
         queue.leave(ticket, 100)
     assert (queue.fraction_ahead(newcomer), queue.fraction_ahead(flood)) == (0, 1)
     assert [queue.enter(newcomer, 100).turn for _ in range(5)] == [each.turn for each in tickets[30:35]]
-    assert queue.fraction_ahead(newcomer) == pytest.approx(10 / 25)
+    assert queue.fraction_ahead(newcomer) == pytest.approx(6 / 20)
 
 
 def test_with_nothing_waiting_the_next_place_is_not_for_whoever_has_most_streams():
     queue, flood, newcomer = FairQueue(), tenant(), tenant()
-    queue.stop_waiting(queue.enter(flood, 100))
-    assert (queue.fraction_ahead(newcomer), queue.fraction_ahead(flood)) == (0, 1)
+    for _ in range(10):
+        queue.stop_waiting(queue.enter(flood, 100))
+    assert (queue.fraction_ahead(newcomer), queue.fraction_ahead(flood)) == (0.1, 1)

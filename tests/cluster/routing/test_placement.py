@@ -169,7 +169,7 @@ def test_the_index_is_never_over_and_little_under_and_forgets_what_was_pushed_ou
     found = prefixes.depths(held(text[:shared] + (100,) * 300, 0).marks).pool
     assert shared - min(256, max(32, shared / 8)) <= found <= shared
     prefixes.report(held(text, 0))
-    assert prefixes.depths(report.marks) == (0, 0, 0) and not prefixes._places
+    assert prefixes.depths(report.marks) == (0, 0, 0) and not prefixes.places
 
 
 def test_only_a_queue_makes_a_request_too_late():

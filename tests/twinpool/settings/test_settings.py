@@ -164,13 +164,10 @@ def test_an_item_of_a_list_is_never_split(parse):
 
 
 @pytest.mark.parametrize(("line", "grace_s"), [("--shutdown-grace-s 0", 0), ("", 25)])
-def test_a_grace_of_0_reaches_the_front_end_and_the_cluster(parse, tiny_folder, monkeypatch, line, grace_s):
-    monkeypatch.setattr(
-        runtime, "Cluster", lambda launcher, topology, model, engine_config, patience: patience
-    )
-    monkeypatch.setattr(runtime, "Service", lambda model, cluster, *rest: cluster)
+def test_a_grace_of_0_reaches_the_front_end_and_the_cluster(parse, tiny_folder, line, grace_s):
     with runtime.open_runtime(parse(f"{tiny_folder} {line}")) as opened:
-        assert opened.shutdown_grace_s == opened.service().drain_grace_s == grace_s
+        timeouts = runtime.controller_config(opened.settings, opened.controller).timeouts
+        assert opened.shutdown_grace_s == timeouts.drain_grace_s == grace_s
 
 
 @pytest.mark.parametrize("arguments", [["status", "--request="], ["bench", "localhost:9", "--input-tokens="]])
