@@ -180,7 +180,7 @@ def main() -> None:
             for noticed_s, over_s in outages
         ]
         print(
-            f"longest pause after a lost controller was noticed: {', '.join(f'{each:.1f}' for each in pauses_s)} s"
+            f"longest pause after each was noticed: {', '.join(f'{each:.1f}' for each in pauses_s)} s"
         )
         print(f"{len(retries)} client(s) lost their front end, and tried again")
     sound = sound and len(retries) <= CLIENTS * faults["front end SIGKILL"]

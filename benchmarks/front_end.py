@@ -165,7 +165,8 @@ async def carry(port: int, pace: int, front_ends: list[psutil.Process], streams:
     await asyncio.sleep(2)
     return (
         f"offered {streams * pace:,} tokens/s on {streams:,} streams: delivered {tokens / SECONDS:,.0f}, "
-        f"{tokens / reads:.2f} to a read, with {cpu_s / SECONDS:.0%} of a core, or {1e6 * cpu_s / tokens:.1f} us each"
+        f"{tokens / reads:.2f} to a read, with {cpu_s / SECONDS:.0%} of a core, "
+        f"or {1e6 * cpu_s / tokens:.1f} us each"
     )
 
 
