@@ -1,11 +1,14 @@
 """The operator's choices of mode, number and shape of workers, under their settings' names."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import astuple, dataclass, replace
+from typing import Any, Literal
 
 from cluster.protocol.messages import Role
 from engine.distributed.parallel import Parallel
 from engine.platforms.accelerators import DeviceName
+
+# The settings for the fields of `Parallel`. Each also has one for each pool.
+SHAPE = ("tensor_parallel_size", "pipeline_parallel_size", "enable_expert_parallel", "enable_dp_attention")
 
 
 @dataclass(frozen=True)
@@ -23,14 +26,30 @@ class TopologyConfig:
     prefill_pipeline_parallel_size: int | None = None
     decode_tensor_parallel_size: int | None = None
     decode_pipeline_parallel_size: int | None = None
+    enable_expert_parallel: bool = False
+    enable_dp_attention: bool = False
+    prefill_enable_expert_parallel: bool | None = None
+    prefill_enable_dp_attention: bool | None = None
+    decode_enable_expert_parallel: bool | None = None
+    decode_enable_dp_attention: bool | None = None
 
     def parallel(self, role: Role) -> Parallel:
         """A worker's parallel sizes. Workers are colocated only if both pools have the same."""
-        if role == "prefill":
-            tensor, pipeline = self.prefill_tensor_parallel_size, self.prefill_pipeline_parallel_size
-        else:
-            tensor, pipeline = self.decode_tensor_parallel_size, self.decode_pipeline_parallel_size
-        return Parallel(tensor or self.tensor_parallel_size, pipeline or self.pipeline_parallel_size)
+        pool = "prefill" if role == "prefill" else "decode"
+        tensor, pipeline, expert, data = (
+            getattr(self, name) if (own := getattr(self, f"{pool}_{name}")) is None else own for name in SHAPE
+        )
+        return Parallel(tensor, pipeline, expert and tensor > 1, data and tensor > 1)
+
+    def with_shapes(self, prefill: Parallel, decode: Parallel) -> "TopologyConfig":
+        pools = {"prefill_": prefill, "decode_": decode} if prefill != decode else {"": decode}
+        unset: dict[str, Any] = {f"{pool}_{name}": None for pool in ("prefill", "decode") for name in SHAPE}
+        chosen: dict[str, Any] = {
+            pool + name: value
+            for pool, shape in pools.items()
+            for name, value in zip(SHAPE, astuple(shape), strict=True)
+        }
+        return replace(self, **(unset | chosen))
 
     @property
     def shapes_differ(self) -> bool:

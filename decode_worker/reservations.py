@@ -65,7 +65,15 @@ class Reservations:
         elif sequence := self._cancelled.get(announce.request_id):
             # On a cut link this transfer may end before those that still write, and must not take their pin.
             self._scheduler.pin(sequence)
-        self._emit(Transfer(announce.request_id, announce.link_id, announce.block_counts, tuple(blocks)))
+        self._emit(
+            Transfer(
+                announce.request_id,
+                announce.link_id,
+                announce.block_counts,
+                tuple(blocks),
+                lane=announce.lane,
+            )
+        )
 
     def first_token(self, message: FirstToken) -> None:
         if reservation := self._open.get(message.request_id):

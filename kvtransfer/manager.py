@@ -1,4 +1,4 @@
-"""A worker's links. A link has one or more shard routes, and is up, or ends a transfer, when all have."""
+"""A worker's links. One is up when all its shard routes are, and a transfer ends when its lane's have."""
 
 import threading
 from collections import deque
@@ -14,6 +14,7 @@ from kvtransfer.protocol import (
     Announce,
     Connect,
     Disconnect,
+    Lane,
     LinkDown,
     LinkReport,
     LinkUp,
@@ -30,6 +31,7 @@ Relay = Callable[[Connect | Disconnect | Transfer], None]
 @dataclass
 class _Link:
     ended: list[deque[TransferEnded]]  # By route, the transfers that it has ended and another has not.
+    lanes: list[Lane]  # By route.
     up: set[int] = field(default_factory=set)  # The routes that have connected.
     transfers: int = 0  # Under way.
     is_down: bool = False
@@ -55,8 +57,9 @@ class TransferManager:
         self._report_lock = threading.Lock()
 
     def connect(self, order: Connect) -> None:
+        routes = self._transport.routes_of(order)
         with self._links_lock:
-            self._links[order.link_id] = _Link([deque() for _ in self._transport.routes_of(order)])
+            self._links[order.link_id] = _Link([deque() for _ in routes], [route.lane for route in routes])
         self._relay(order)
         self._transport.connect(order)
 
@@ -115,9 +118,13 @@ class TransferManager:
                 return report
             case TransferEnded():
                 link.ended[heard.route].append(report)
-                if not all(link.ended):
+                own_lane = link.lanes[heard.route]
+                in_lane = [
+                    ended for ended, lane in zip(link.ended, link.lanes, strict=True) if lane == own_lane
+                ]
+                if not all(in_lane):
                     return None
-                sizes = [route.popleft().size_bytes for route in link.ended]
+                sizes = [route.popleft().size_bytes for route in in_lane]
                 link.transfers -= 1
                 self._forget_if_done(heard.link_id)
                 return TransferEnded(report.request_id, None if None in sizes else sum(filter(None, sizes)))

@@ -25,6 +25,9 @@ from engine.distributed.parallel import WHOLE, Parallel
 # A KV group's layers cross in at least this many pieces, so that little is left to send when a step ends.
 MIN_LAYER_PIECES = 8
 
+# The sender's data-parallel rank and the receiver's. Each lane of a link has shard routes of its own.
+Lane = tuple[int, int]
+
 # Between workers, through the router.
 
 
@@ -37,6 +40,7 @@ class Grant:
     # For each KV group that keeps tokens, the first block table entry to send. The receiver has the earlier
     # ones in its prefix cache, or they are behind the group's sliding window.
     first_blocks: tuple[int, ...]
+    rank: int = 0  # The data-parallel rank that has the blocks.
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +64,7 @@ class Announce:
     link_id: int
     first_blocks: tuple[int, ...]  # For each KV group, the block table entry at which the blocks begin,
     block_counts: tuple[int, ...]  # and how many there are.
+    lane: Lane = (0, 0)
 
 
 # From a worker to the router.
@@ -118,11 +123,12 @@ class Transfer:
     blocks: tuple[int, ...]  # One group's after another's. With none, the receiver discards the KV.
     during_step: bool = False  # The step just planned writes the blocks, so each layer waits for it.
     first_blocks: tuple[int, ...] = ()  # The sender's, as in `Announce`. Empty means from the start.
+    lane: Lane = (0, 0)
 
     @property
     def announce(self) -> Announce:
         first_blocks = self.first_blocks or (0,) * len(self.block_counts)
-        return Announce(self.request_id, self.link_id, first_blocks, self.block_counts)
+        return Announce(self.request_id, self.link_id, first_blocks, self.block_counts, self.lane)
 
     def blocks_by_group(self) -> list[tuple[int, ...]]:
         """Each KV group's blocks. If the KV is to be discarded, block 0 stands in for each."""

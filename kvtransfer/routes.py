@@ -2,9 +2,11 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import lru_cache
 
 from engine.distributed.parallel import Parallel, Shard
 from engine.models.spec import ModelSpec
+from kvtransfer.protocol import Lane
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,13 @@ class ShardRoute:
     layers: range
     kv_heads: range
 
+    @property
+    def lane(self) -> Lane:
+        return (
+            self.sender.rank % self.sender.parallel.data_ranks,
+            self.receiver.rank % self.receiver.parallel.data_ranks,
+        )
+
     def end(self, sending: bool) -> Shard:
         return self.sender if sending else self.receiver
 
@@ -26,11 +35,12 @@ class ShardRoute:
 
 
 def routes_between(spec: ModelSpec, sender: Parallel, receiver: Parallel) -> list[ShardRoute]:
-    """Routes by which each receiving rank gets its KV once. TP ranks with the same head split the work."""
-    copies = max(1, sender.tensor // spec.kv_heads)
+    """Each receiving rank gets its KV once in each lane. TP ranks with the same head split the work."""
+    copies = max(1, sender.dense_ranks // spec.kv_heads)
     routes = []
+    sources = [Shard(spec, sender, rank) for rank in range(sender.ranks)]
     for target in (Shard(spec, receiver, rank) for rank in range(receiver.ranks)):
-        for source in (Shard(spec, sender, rank) for rank in range(sender.ranks)):
+        for source in sources:
             layers = _overlap(source.layers, target.layers)
             heads = _overlap(source.kv_heads, target.kv_heads)
             if layers and heads and source.tp_rank % copies == target.tp_rank % copies:
@@ -38,6 +48,7 @@ def routes_between(spec: ModelSpec, sender: Parallel, receiver: Parallel) -> lis
     return routes
 
 
+@lru_cache(4)
 def most_routes(spec: ModelSpec, own: Parallel, peer: Parallel, sending: bool) -> int:
     """The most shard routes that any one rank of `own` has in a link with `peer`."""
     routes = routes_between(spec, own, peer) if sending else routes_between(spec, peer, own)

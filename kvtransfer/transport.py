@@ -7,6 +7,7 @@ send to each other at once.
 import threading
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from queue import SimpleQueue
 
 import torch
@@ -21,6 +22,7 @@ from kvtransfer.packing import Packer
 from kvtransfer.protocol import (
     Announce,
     Connect,
+    Lane,
     LinkDown,
     LinkReport,
     LinkUp,
@@ -52,12 +54,16 @@ class Transport:
 
     def connect(self, order: Connect) -> None:
         self._links[order.link_id] = []
-        for index, route in enumerate(self.routes_of(order)):
+        routes = self.routes_of(order)
+        first_in_lane = {route.lane: index for index, route in reversed(list(enumerate(routes)))}
+        for index, route in enumerate(routes):
             if route.end(order.sending).rank == self._shard.rank:
                 layers, heads = route.within(order.sending)
                 thread = _RouteThread(
                     order,
                     index,
+                    lane=route.lane,
+                    leads_lane=first_in_lane[route.lane] == index,
                     storage=self._cache.storage[:, :, :, heads.start : heads.stop],
                     layout=self._cache.spec.kv_layout,
                     layers=layers,
@@ -81,7 +87,8 @@ class Transport:
 
     def start(self, transfer: Transfer, progress: LayerProgress | None) -> None:
         for route in self._links[transfer.link_id]:
-            route.queue.put((transfer, progress))
+            if route.lane == transfer.lane:
+                route.queue.put((transfer, progress))
 
 
 class _RouteThread(threading.Thread):
@@ -92,6 +99,8 @@ class _RouteThread(threading.Thread):
         order: Connect,
         route: int,
         *,
+        lane: Lane,
+        leads_lane: bool,
         storage: torch.Tensor,
         layout: KVLayout,
         layers: range,
@@ -101,6 +110,7 @@ class _RouteThread(threading.Thread):
     ) -> None:
         super().__init__(name=f"link-{order.link_id}-{route}", daemon=True)
         self._order, self._route = order, route
+        self.lane, self._leads_lane = lane, leads_lane
         self._storage, self._layout, self._layers = storage, layout, layers
         self._kernels = settings.kernels
         self._report_to_leader = report
@@ -132,8 +142,8 @@ class _RouteThread(threading.Thread):
     def _run_next(self, packer: Packer, wait_for_stream: Callable[[], None]) -> bool:
         """Runs the next transfer. False once the link has been disconnected."""
         announced = None if self._order.sending else self.channel.next_announce()
-        if announced and self._route == 0:  # Every route receives it, and the worker needs it once.
-            self._report(announced)
+        if announced and self._leads_lane:  # Every route of the lane has it, and the worker needs it once.
+            self._report(replace(announced, lane=self.lane))
         if not (job := self.queue.get()):
             return False
         transfer, progress = self._current = job

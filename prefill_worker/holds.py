@@ -35,6 +35,7 @@ class _Outgoing:
 
     link_id: int
     next_blocks: tuple[int, ...]  # For each KV group that keeps tokens, the first entry not yet sent.
+    receiving_rank: int
     transfers: int = 0  # Started so far.
     resend_from: tuple[int, ...] | None = None  # `next_blocks` again, should the running step fail.
 
@@ -60,7 +61,7 @@ class Holds:
         """Ignores a grant for a request that is neither held nor queued or running here."""
         hold = self._held.pop(grant.request_id, None)
         if hold or is_prefilling:
-            self._granted[grant.request_id] = _Outgoing(grant.link_id, grant.first_blocks)
+            self._granted[grant.request_id] = _Outgoing(grant.link_id, grant.first_blocks, grant.rank)
         if hold:
             self._hand_off(hold.sequence)
 
@@ -165,6 +166,7 @@ class Holds:
                 blocks=tuple(block for blocks in unsent for block in blocks),
                 during_step=during_step,
                 first_blocks=first_blocks + (0,) * (len(unsent) - len(first_blocks)),
+                lane=(0, outgoing.receiving_rank),
             )
         )
         outgoing.transfers += 1

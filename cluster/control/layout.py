@@ -47,16 +47,20 @@ class WorkerSlot:
     worker_id: str
     initial_role: Role  # The router has the present one.
     parallel: Parallel
-    stage_nodes: tuple[Node, ...] = ()  # One for each pipeline stage. Empty while the slot waits for nodes.
+    # For each equal run of its ranks: a pipeline stage, or a GPU if a stage may span nodes. Empty while the
+    # slot waits for nodes.
+    stage_nodes: tuple[Node, ...] = ()
 
     @property
     def node(self) -> Node | None:
         """The leader rank's node."""
-        return self.stage_nodes[-1] if self.stage_nodes else None
+        return self.rank_nodes[self.parallel.leader] if self.stage_nodes else None
 
     @property
     def rank_nodes(self) -> list[Node]:
-        return [node for node in self.stage_nodes for _ in range(self.parallel.tensor)]
+        return [
+            node for node in self.stage_nodes for _ in range(self.parallel.ranks // len(self.stage_nodes))
+        ]
 
 
 @dataclass(frozen=True)
@@ -171,9 +175,12 @@ class Layout:
         width = self._devices_per_stage(slot)
         in_order = sorted(free, key=lambda node: node != preferred)
         room = [node for node in in_order if self._fits(slot, node) for _ in range(free[node] // width)]
-        if len(room) < slot.parallel.pipeline:
+        runs = slot.parallel.ranks // width if self.on_gpus else slot.parallel.pipeline
+        if len(room) < runs:
             return slot
-        stage_nodes = room[: slot.parallel.pipeline]
+        if slot.parallel.is_wide:  # A node that holds it whole comes first, and otherwise the emptiest.
+            room.sort(key=lambda node: -min(free[node], runs))
+        stage_nodes = room[:runs]
         for node in stage_nodes:
             free[node] -= width
         return replace(slot, stage_nodes=tuple(stage_nodes))
@@ -182,8 +189,8 @@ class Layout:
         return node.gpus if self.on_gpus else 1
 
     def _devices_per_stage(self, slot: WorkerSlot) -> int:
-        """A pipeline stage's TP ranks are all on one node."""
-        return slot.parallel.tensor if self.on_gpus else 1
+        """How many must be on one node together."""
+        return slot.parallel.tensor if self.on_gpus and not slot.parallel.is_wide else 1
 
     def _describe_need(self, role: Role, workers: int) -> str:
         parallel = self.topology.parallel(role)
@@ -192,7 +199,7 @@ class Layout:
         elif parallel.tensor == 1:
             need = "a free GPU"
         else:
-            need = f"{parallel.tensor} free GPUs on one node"
+            need = f"{parallel.tensor} free GPUs{'' if parallel.is_wide else ' on one node'}"
         if parallel.pipeline > 1:
             need += f", for each of {parallel.pipeline} stages,"
         need += f" for {workers} {role} worker(s)"

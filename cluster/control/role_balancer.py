@@ -166,7 +166,7 @@ class RoleBalancer:
             return alone_s, chunked_prefill_s(typical, work_s, position, streams, context)
 
         sample = [*map(alone_and_beside_streams_s, arrivals[:: 1 + len(arrivals) // _SAMPLED_PROMPTS])]
-        scale = len(arrivals) / max(1, len(sample))
+        scale = len(arrivals) / max(1, len(sample)) / typical.ready.capacity.data_ranks
         slow_s = [
             alone_s
             for alone_s, beside_s in sample

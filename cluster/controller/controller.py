@@ -28,7 +28,15 @@ from cluster.controller.gateway import FrontEndDoor, Gateway
 from cluster.errors import NoSuchWorkerError, NotNowError
 from cluster.launchers import Launcher, address_of_node
 from cluster.protocol.connection import address_of
-from cluster.protocol.messages import Event, Heartbeat, LeaderAddress, LifecycleEvent, Notice, StepTimed
+from cluster.protocol.messages import (
+    Event,
+    Heartbeat,
+    LeaderAddress,
+    LifecycleEvent,
+    Notice,
+    Ready,
+    StepTimed,
+)
 from cluster.protocol.worker_config import DEFAULT_TTFT_SLO_MS, WorkerConfig
 from cluster.routing.dispatch import Send
 from cluster.routing.intake import Caller, Intake
@@ -185,7 +193,9 @@ class Controller:
         )
         self._front_ends.publish(view)
 
-    def _save(self, checkpoints: Checkpoints) -> None:
+    def _save(self) -> None:
+        if not (self.has_started and (checkpoints := self._checkpoints)):
+            return
         supervisor = self._supervisor.record()
         serving = [worker_id for worker_id, slot in supervisor.slots.items() if slot.serving]
         checkpoint = Checkpoint(
@@ -220,8 +230,7 @@ class Controller:
         self._intake.tick()
         self._carry_out()
         self._publish()
-        if self._checkpoints and self.has_started:
-            self._save(self._checkpoints)
+        self._save()
 
     def _resize(self, workers: int) -> None:
         if workers != self._supervisor.size:
@@ -307,6 +316,8 @@ class Controller:
             self.timed_steps.append(event)
         else:
             self._supervisor.handle(worker_id, event, now_s, rank)
+            if isinstance(event, Ready):  # A successor would otherwise start this worker again.
+                self._save()
 
     def _on_closed(self, worker_id: str) -> None:
         try:
@@ -373,6 +384,7 @@ class Controller:
         engine_config, timeouts, apart = self._config.engine_config, self._config.timeouts, self._config.apart
         if self.has_started:  # A later worker must take every request that was admitted, or not start.
             engine_config = dataclasses.replace(engine_config, max_model_len=self._supervisor.max_model_len)
+        routes = most_routes(model.spec, slot.parallel, peer, sending)
         return WorkerConfig(
             id=slot.worker_id,
             role=layout.role_for_limits(slot),
@@ -396,7 +408,7 @@ class Controller:
             context_is_agreed=self.has_started,
             silence_timeout_s=timeouts.worker_timeout_s,
             claim_timeout_s=apart.claim_timeout_s if apart else 0.0,
-            routes_per_link=most_routes(model.spec, slot.parallel, peer, sending),
+            routes_per_link=routes,
         )
 
     def _spawn(self, job: Coroutine[Any, Any, None]) -> None:

@@ -110,10 +110,13 @@ class Fleet:
             return
         parallel = layout.slots[0].parallel
         if accelerator := ACCELERATORS.get(layout.device):
-            stage = {accelerator.ray_resource: parallel.tensor}
+            width = 1 if parallel.is_wide else parallel.tensor
+            bundles = [{accelerator.ray_resource: width}] * (parallel.ranks // width)
         else:  # On CPUs, a pipeline stage takes a whole node.
-            stage = {"CPU": min((node.cores for node in layout.ranks_by_node), default=1)}
-        await self.call(partial(self._launcher.ask_for, [stage] * parallel.pipeline * workers))
+            bundles = [
+                {"CPU": min((node.cores for node in layout.ranks_by_node), default=1)}
+            ] * parallel.pipeline
+        await self.call(partial(self._launcher.ask_for, bundles * workers))
         self._workers_asked_for = workers
 
     async def _report_early_exit(self, slot_state: SlotState, exit_reason: Callable[[], str | None]) -> None:

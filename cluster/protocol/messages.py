@@ -175,6 +175,7 @@ class WorkerCapacity:
     encoder_flop_s: float = 0.0
     copy_speeds: CopySpeeds = field(default_factory=CopySpeeds)
     block_size: int = BLOCK_SIZE
+    data_ranks: int = 1  # The costs and `chunk_tokens` are one such rank's, while all have as much to do.
 
     def blocks_of(self, tokens: int) -> float:
         """That a prefix hit of so many tokens needs."""

@@ -33,6 +33,8 @@ def estimate_latency(
     prefill_s = capacity.prefill_s(cached, length, tiles)
     is_long = length - cached > capacity.long_prompt_tokens
     ahead_s = _work_ahead_s(prefill, prefill_s, is_long)
+    if (ranks := capacity.data_ranks) > 1:  # It goes to the rank with the shortest queue, which may be idle.
+        ahead_s = max(0.0, ahead_s - (ranks - 1) * prefill_s / 2) / ranks
     position = (cached + length) / 2
     ttft_s = chunked_prefill_s(prefill, ahead_s + prefill_s, position, *streams_on(prefill))
     if prefill.pending or ttft_s > capacity.step_budget_s:
@@ -93,11 +95,13 @@ def decode_step(worker: WorkerState, streams: float, context_tokens: float) -> t
     of_pool = capacity.kv_fraction(streams, context_tokens)
     if capacity.kv_windows and (widest := capacity.kv_windows[0]):
         context_tokens = min(context_tokens, streams * widest)
-    step_s = capacity.cost.decodes_s(streams / capacity.stages, context_tokens / capacity.stages)
+    parts = capacity.stages * capacity.data_ranks
+    step_s = capacity.cost.decodes_s(streams / parts, context_tokens / parts)
     drift = worker.speed.decode_drift
     fixed_s = capacity.cost.step_s
     of_slo = (step_s - fixed_s) / max(capacity.step_budget_s / drift - fixed_s, 1e-9)
-    of_slo = min(of_slo, streams / MIN_SEQS)  # Where the SLO is out of reach, it still takes a few streams.
+    # Where the SLO is out of reach, it still takes a few streams.
+    of_slo = min(of_slo, streams / MIN_SEQS / capacity.data_ranks)
     max_seqs = worker.speed.max_num_seqs or capacity.max_num_seqs
     return step_s * drift, max(of_slo, streams / max_seqs, of_pool)
 
@@ -122,8 +126,8 @@ def chunked_prefill_s(
     """How long `work_s` of prefill takes beside those streams, in chunks at about `position`."""
     capacity, drift = worker.ready.capacity, worker.speed.chunk_drift
     cost, stages, tokens = capacity.cost, capacity.stages, float(capacity.chunk_tokens)
-    decodes = streams / stages  # In each step.
-    decodes_s, free = cost.decodes_s(decodes, context / stages), max(0.0, cost.free_tokens - decodes)
+    decodes, context = (each / stages / capacity.data_ranks for each in (streams, context))  # In each step.
+    decodes_s, free = cost.decodes_s(decodes, context), max(0.0, cost.free_tokens - decodes)
     if streams > 0.5 and capacity.chunking:
         in_time = cost.tokens_within(position, capacity.step_budget_s / drift - decodes_s, free)
         tokens = min(tokens, max(min(in_time, (worker.step_tokens or math.inf) - decodes), MIN_CHUNK_TOKENS))

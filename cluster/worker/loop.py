@@ -17,6 +17,7 @@ from cluster.protocol.messages import (
     StepTimed,
     Submit,
 )
+from cluster.worker.data_parallel import DataParallelPolicy
 from cluster.worker.policy import WorkerPolicy
 from cluster.worker.rank_group import RankGroup
 from engine.execution.runner import Runner, Step
@@ -55,7 +56,7 @@ class Worker:
 
     def __init__(
         self,
-        policy: WorkerPolicy,
+        policy: WorkerPolicy | DataParallelPolicy,
         runner: Runner,
         links: LinkSettings,
         send: Callable[[list[Event]], None],
@@ -235,7 +236,7 @@ class Worker:
                 self._progress = None  # `_flush` sets it.
                 policy_changed = self._flush()
                 if plan or not wait:
-                    allowed_s = self._step_slack_s + _OVERDUE_FACTOR * self._policy.scheduler.predicted_s
+                    allowed_s = self._step_slack_s + _OVERDUE_FACTOR * self._policy.predicted_s
                     self._overdue_s = time.monotonic() + allowed_s
                     return plan, self._progress
                 if not policy_changed:

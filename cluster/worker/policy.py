@@ -122,6 +122,11 @@ class WorkerPolicy:
         )
 
     @property
+    def predicted_s(self) -> float:
+        """How long the running steps should take together."""
+        return self.scheduler.predicted_s
+
+    @property
     def request_ids(self) -> set[int]:
         return {*self.prefill.request_ids, *self.decode.request_ids, *self._unstarted}
 

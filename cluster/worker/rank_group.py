@@ -227,9 +227,11 @@ def _process_groups(shard: Shard, store: dist.Store, host: str, device: torch.de
         return platform_of(device).process_group(dist.PrefixStore(name, store), rank, size, host, _TIMEOUT)
 
     parallel, stage, tp_rank = shard.parallel, shard.stage, shard.tp_rank
+    in_stage = group(f"stage-{stage}", tp_rank, parallel.tensor) if parallel.tensor > 1 else None
     return ProcessGroups(
         world=gloo_group(dist.PrefixStore("world", store), shard.rank, parallel.ranks, host, _TIMEOUT),
-        tensor_parallel=group(f"stage-{stage}", tp_rank, parallel.tensor) if parallel.tensor > 1 else None,
+        tensor_parallel=None if parallel.data else in_stage,
+        data_parallel=in_stage if parallel.data else None,
         previous_stage=group(f"tp-{tp_rank}-into-{stage}", rank=1, size=2) if stage else None,
         next_stage=None if shard.is_last_stage else group(f"tp-{tp_rank}-into-{stage + 1}", rank=0, size=2),
     )

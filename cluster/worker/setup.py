@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from cluster.protocol.messages import LeaderAddress, Machine, Ready, Starting
 from cluster.protocol.worker_config import WorkerConfig
+from cluster.worker.data_parallel import DataParallelPolicy
 from cluster.worker.limits import Derivation
 from cluster.worker.loop import Worker
 from cluster.worker.policy import WorkerLimits, WorkerPolicy
@@ -90,8 +91,10 @@ def prepare_rank(config: WorkerConfig, send: SendEvents, leader: Callable[[], Le
         -host.usable_memory_bytes() / config.ranks_on_node
     )
     tiers = None
-    if tier_limits := derivation.tier_limits(
-        limits, shard_block_bytes, config.parallel.ranks, -negated_host_bytes
+    if not config.parallel.data and (
+        tier_limits := derivation.tier_limits(
+            limits, shard_block_bytes, config.parallel.ranks, -negated_host_bytes
+        )
     ):
         send([Starting("opening its host memory and disk for KV")])
         limits = dataclasses.replace(limits, tiers=tier_limits)
@@ -99,7 +102,12 @@ def prepare_rank(config: WorkerConfig, send: SendEvents, leader: Callable[[], Le
 
     description = _describe(config, claimed, loaded)
     summary = [
-        description + ("; memory is for each rank" if config.parallel.ranks > 1 else ""),
+        description
+        + (
+            f"; memory{' and limits are' if config.parallel.data else ' is'} for each rank"
+            if config.parallel.ranks > 1
+            else ""
+        ),
         _describe_steps(profile, step_limits),
         *derivation.lines(),
         *memory.table(limits.pool.kv_blocks * shard_block_bytes),
@@ -127,13 +135,14 @@ def build_worker(rank: Rank, send: SendEvents) -> tuple[Worker, Ready]:
     )
     folder = fetch_tokenizer(name, commit, source.download_dir) if source.eos_token_ids else None
     grammars = Grammars(folder, source.spec.vocab_size, source.eos_token_ids)
-    kernels = rank.runner.model.kernels
+    kernels, data_ranks = rank.runner.model.kernels, config.parallel.data_ranks
     rank.runner.sampler = create_sampler(
-        kernels, source.spec.vocab_size, rank.limits.pool.max_num_seqs, grammars
+        kernels, source.spec.vocab_size, data_ranks * rank.limits.pool.max_num_seqs, grammars
     )
-    policy = WorkerPolicy(config.role, rank.limits, rank.machine.cost)
-    if rank.tiers and policy.scheduler.tiers:
-        policy.scheduler.tiers.restore(rank.tiers.files)
+    policies = [WorkerPolicy(config.role, rank.limits, rank.machine.cost) for _ in range(data_ranks)]
+    if rank.tiers and (tiers := policies[0].scheduler.tiers):
+        tiers.restore(rank.tiers.files)
+    policy = DataParallelPolicy(policies) if data_ranks > 1 else policies[0]
     worker = Worker(
         policy,
         rank.runner,
@@ -146,7 +155,7 @@ def build_worker(rank: Rank, send: SendEvents) -> tuple[Worker, Ready]:
         copier=rank.copier,
     )
     ready = Ready(
-        kv_blocks_total=rank.limits.pool.kv_blocks,
+        kv_blocks_total=data_ranks * rank.limits.pool.kv_blocks,
         max_model_len=rank.max_model_len,
         rendezvous_host=config.host,
         rendezvous_port=worker.transfers.rendezvous.port,

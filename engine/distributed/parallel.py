@@ -10,13 +10,37 @@ from engine.models.spec import ModelSpec
 
 @dataclass(frozen=True, slots=True)
 class Parallel:
-    """`pipeline` stages of layers, each sharded over `tensor` TP ranks."""
+    """`pipeline` stages of layers, each on `tensor` ranks.
+
+    Those ranks each hold a slice of every weight, unless the two switches say otherwise. With `expert`, each
+    holds some of the experts whole. With `data`, each holds all but the experts whole, and has sequences of
+    its own.
+    """
 
     tensor: int = 1
     pipeline: int = 1
+    expert: bool = False
+    data: bool = False
 
     def __str__(self) -> str:
-        return f"TP{self.tensor} PP{self.pipeline}" if self.pipeline > 1 else f"TP{self.tensor}"
+        experts = f" EP{self.tensor}" if self.expert else f" TP{self.tensor}" if self.data else ""
+        stages = f" PP{self.pipeline}" if self.pipeline > 1 else ""
+        return f"{'DP' if self.data else 'TP'}{self.tensor}{experts}{stages}"
+
+    @property
+    def data_ranks(self) -> int:
+        """Among how many ranks of a stage the sequences are divided."""
+        return self.tensor if self.data else 1
+
+    @property
+    def dense_ranks(self) -> int:
+        """Among how many ranks of a stage the heads, and all weights but the experts', are divided."""
+        return 1 if self.data else self.tensor
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it is laid out for its experts. A stage may then span nodes."""
+        return self.expert or self.data
 
     @property
     def ranks(self) -> int:
@@ -29,12 +53,19 @@ class Parallel:
 
     def check(self, spec: ModelSpec) -> None:
         """Raises unless the model can be divided so."""
-        if self.tensor not in (sizes := tensor_sizes(spec)):
+        if self.expert or self.data:
+            self._check_experts(spec)
+        if self.dense_ranks not in (sizes := tensor_sizes(spec)):
             raise SetupError(
                 f"a tensor-parallel size of {self.tensor} does not divide the model's {spec.heads} heads and "
                 f"{spec.kv_heads} KV heads; these do: {', '.join(map(str, sizes))}"
             )
-        if self.tensor > 1 and spec.quantized and spec.quantized.reorders_inputs:
+        if (
+            self.tensor > 1
+            and not (self.expert and self.data)
+            and spec.quantized
+            and spec.quantized.reorders_inputs
+        ):
             raise SetupError(
                 "the checkpoint's groups are in activation order (desc_act), which tensor parallelism would "
                 "cut through; use --pipeline-parallel-size"
@@ -48,6 +79,13 @@ class Parallel:
             raise SetupError(
                 f"a pipeline-parallel size of {self.pipeline} is more than the model's {most} layers"
             )
+
+    def _check_experts(self, spec: ModelSpec) -> None:
+        flag = "--enable-expert-parallel" if self.expert else "--enable-dp-attention"
+        if not (experts := spec.routed_experts):
+            raise SetupError(f"{flag} is for a mixture of experts, and the model has none; use --workers")
+        if self.expert and self.tensor > experts.count:
+            raise SetupError(f"{flag} cannot divide {experts.count} experts among {self.tensor} ranks")
 
 
 WHOLE = Parallel()
@@ -69,6 +107,10 @@ def _stage_starts(spec: ModelSpec) -> list[int]:
     return [layer for layer in range(spec.layers) if not layer or owners[layer] != owners[layer - 1]]
 
 
+def _part(size: int, index: int, parts: int) -> range:
+    return range(size * index // parts, size * (index + 1) // parts)
+
+
 def _divisors(number: int) -> list[int]:
     return [each for each in range(1, number + 1) if number % each == 0]
 
@@ -88,6 +130,11 @@ class Shard:
     @property
     def tp_rank(self) -> int:
         return self.rank % self.parallel.tensor
+
+    @property
+    def dense_rank(self) -> int:
+        """Its place among the ranks that its dense layers sum over."""
+        return self.rank % self.parallel.dense_ranks
 
     @property
     def is_last_stage(self) -> bool:
@@ -115,10 +162,15 @@ class Shard:
         return range(own.start, max(own.stop, own.start + 1))
 
     def of(self, size: int) -> range:
-        """This TP rank's slice of a dimension."""
-        return range(
-            size * self.tp_rank // self.parallel.tensor, size * (self.tp_rank + 1) // self.parallel.tensor
-        )
+        """This rank's slice of a dimension of a dense layer."""
+        return _part(size, self.dense_rank, self.parallel.dense_ranks)
+
+    def experts(self, count: int) -> range:
+        return _part(count, self.tp_rank, self.parallel.tensor) if self.parallel.expert else range(count)
+
+    def of_expert(self, size: int) -> range:
+        """This rank's slice of the inner dimension of each of its experts."""
+        return range(size) if self.parallel.expert else _part(size, self.tp_rank, self.parallel.tensor)
 
     @property
     def spec(self) -> ModelSpec:
@@ -129,7 +181,7 @@ class Shard:
             states = replace(states, layers=own)
         return replace(
             whole,
-            heads=whole.heads // self.parallel.tensor,
+            heads=whole.heads // self.parallel.dense_ranks,
             kv_heads=len(self.kv_heads),
             intermediate_size=len(self.of(whole.intermediate_size)),
             layer_windows=whole.layer_windows[self.layers.start : self.layers.stop],

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from engine.cache_home import cache_home
+from engine.execution.data_parallel import on_every_rank
 from engine.execution.kv_cache import KVCache, block_bytes
 from engine.execution.runner import Runner
 from engine.models.interface import Model
@@ -93,7 +94,7 @@ def _time_steps(runner: Runner, largest_chunk: int) -> list[tuple[Shape, float]]
     timings = []
     for shapes in series:
         for shape in shapes:
-            plan = synthetic_plan(shape, runner.cache)
+            plan = on_every_rank(synthetic_plan(shape, runner.cache), runner.model.shard)
             times: list[float] = []
             while len(times) < 3 and sum(times) < _LONG_STEP_S / 2:
                 start = time.perf_counter()
@@ -114,7 +115,10 @@ def activation_peak_bytes(
     shape += [(0, 1)] * (sequences - 1)
     runner = _short_runner(model, dtype)
     plan = synthetic_plan([chunk for chunk in shape if chunk[1]], runner.cache, _COSTLIEST_SAMPLING)
-    return peak_bytes(lambda: runner.run(plan), model.kernels.device) + runner.sampler.state_bytes(sequences)
+    plan, all_sequences = on_every_rank(plan, model.shard), sequences * model.shard.parallel.data_ranks
+    return peak_bytes(lambda: runner.run(plan), model.kernels.device) + runner.sampler.state_bytes(
+        all_sequences
+    )
 
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int:

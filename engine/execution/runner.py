@@ -7,9 +7,11 @@ import torch
 
 from engine.execution.batch import Batch, HostBatch
 from engine.execution.block_tables import BlockTables
+from engine.execution.data_parallel import OwnPart
 from engine.execution.graphs import StepGraphs
 from engine.execution.images import ImageRunner
 from engine.execution.kv_cache import KVCache
+from engine.kernels.attention.metadata import Bucket, Chunks
 from engine.models.interface import Model
 from engine.platforms.device import LayerProgress, to_device
 from engine.platforms.registry import platform_of
@@ -127,11 +129,13 @@ class Runner:
                 return torch.empty(
                     0, model.spec.vocab_size, dtype=kernels.activation_dtype, device=kernels.device
                 ), []
+        if model.shard.parallel.data:
+            return self._forward_own_part(plan, last_sampled, progress)
         host_batch = HostBatch.of(plan)
-        batch, graphs = self._load(plan, host_batch)
+        batch, graphs = self._load(plan, host_batch, host_batch.chunks, host_batch.bucket)
         if PENDING in host_batch.token_ids:
             if last_sampled:
-                _fill_pending(batch, plan, host_batch.token_ids, last_sampled)
+                _fill_pending(batch.token_ids, plan, host_batch.token_ids, last_sampled)
             model.groups.broadcast(batch.token_ids)
         has_scoring = any(chunk.scoring for chunk in plan)
         if graphs:
@@ -146,14 +150,57 @@ class Runner:
         logits = model.head(hidden if all_are_sampled else hidden.index_select(0, batch.sampled_rows))
         return logits, self._score(plan, hidden) if has_scoring else []
 
-    def _load(self, plan: Plan, host_batch: HostBatch) -> tuple[Batch, StepGraphs | None]:
-        """Puts a step's inputs on the device. Also returns the graphs, if one of them will run it."""
-        graphs, chunks = self.graphs, host_batch.chunks
-        tables = graphs.block_tables if graphs and graphs.block_tables.holds(chunks) else self._eager_tables
-        tables.update(plan, chunks)
+    def _forward_own_part(
+        self, plan: Plan, last_sampled: SampledTokens | None, progress: LayerProgress | None
+    ) -> tuple[torch.Tensor | None, list[_ScoredTokens]]:
+        """Under data-parallel attention. The leader gathers the hidden states, and alone makes the logits."""
+        model, groups, device = self.model, self.model.groups, self.model.kernels.device
+        own = OwnPart.of(plan, model.shard, self.cache)
+        host_batch = HostBatch.of(own.plan)
+        batch, graphs = self._load(own.plan, host_batch, own.all_chunks, own.bucket)
+        if any(chunk.token_ids[0] == PENDING for chunk in plan):
+            host_token_ids = [token_id for chunk in plan for token_id in chunk.token_ids]
+            token_ids = to_device(host_token_ids, torch.int64, device)
+            if last_sampled:
+                _fill_pending(token_ids, plan, host_token_ids, last_sampled)
+            groups.broadcast(token_ids)
+            if len(own.rows):
+                batch.token_ids[: len(own.rows)] = token_ids[to_device(own.rows, torch.int64, device)]
+        groups.step_tokens = own.tokens  # A graph has the sizes that it was captured with.
+        try:
+            if graphs:
+                hidden = graphs.replay(batch, len(host_batch.token_ids), progress)
+            else:
+                hidden = model.hidden(batch, self.cache, progress)
+            if not model.shard.is_last_stage:
+                return None, []
+            gathered, first_rows = groups.gather_tokens(hidden), np.array(groups.first_rows(len(hidden)))
+        finally:
+            groups.step_tokens = ()
+        if not model.shard.is_leader:
+            return None, []
+        rows = first_rows[own.order[0]] + own.order[1]
+        last_rows = rows[own.all_chunks.lengths.cumsum() - 1][[bool(chunk.sampling) for chunk in plan]]
+        logits = model.head(gathered.index_select(0, to_device(last_rows, torch.int64, device)))
+        if not any(chunk.scoring for chunk in plan):
+            return logits, []
+        return logits, self._score(plan, gathered.index_select(0, to_device(rows, torch.int64, device)))
+
+    def _load(
+        self, plan: Plan, host_batch: HostBatch, all_chunks: Chunks, least_bucket: Bucket
+    ) -> tuple[Batch, StepGraphs | None]:
+        """Puts a step's inputs on the device. Also returns the graphs, if one of them will run it.
+
+        The last two arguments are the same on all of a stage's ranks, so that they choose alike.
+        """
+        graphs = self.graphs
+        tables = (
+            graphs.block_tables if graphs and graphs.block_tables.holds(all_chunks) else self._eager_tables
+        )
+        tables.update(plan, host_batch.chunks)
         has_images = self.model.spec.vision and any(chunk.tiles for chunk in plan)
         if graphs and tables is graphs.block_tables and not has_images:
-            bucket = graphs.bucket_for(host_batch.bucket)
+            bucket = graphs.bucket_for(least_bucket)
             if bucket:
                 return graphs.load(host_batch, bucket), graphs
         batch = host_batch.to_device(self.model.kernels, tables, host_batch.bucket)
@@ -177,15 +224,17 @@ class Runner:
         return scored
 
 
-def _fill_pending(batch: Batch, plan: Plan, host_token_ids: list[int], last_sampled: SampledTokens) -> None:
+def _fill_pending(
+    token_ids: torch.Tensor, plan: Plan, host_token_ids: list[int], last_sampled: SampledTokens
+) -> None:
     """Copies, on the device, the input tokens that the last step sampled and the host has not seen yet."""
     pending = [chunk.request_id for chunk in plan if chunk.token_ids[0] == PENDING]
     streams = len(pending)
     # Most often they lead the step, in the order in which the last one sampled them.
     if pending == last_sampled.request_ids[:streams] and host_token_ids[:streams].count(PENDING) == streams:
-        batch.token_ids[:streams].copy_(last_sampled.token_ids[:streams])
+        token_ids[:streams].copy_(last_sampled.token_ids[:streams])
         return
     targets = [row for row, token_id in enumerate(host_token_ids) if token_id == PENDING]
     sources = [last_sampled.row_of[request_id] for request_id in pending]
-    target, source = to_device(np.array([targets, sources]), torch.int64, batch.token_ids.device)
-    batch.token_ids.index_copy_(0, target, last_sampled.token_ids.index_select(0, source))
+    target, source = to_device(np.array([targets, sources]), torch.int64, token_ids.device)
+    token_ids.index_copy_(0, target, last_sampled.token_ids.index_select(0, source))

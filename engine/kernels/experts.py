@@ -26,6 +26,7 @@ class Routing:
 
 
 # [tokens or choices, inputs] -> [choices, outputs]. Each choice's row is multiplied by its expert's weight.
+# The row of a choice that names none of the experts is left unwritten.
 GroupedProjection = Callable[[torch.Tensor, Routing], torch.Tensor]
 
 
@@ -34,13 +35,15 @@ def one_expert_at_a_time(
 ) -> GroupedProjection:
     def project(x: torch.Tensor, routing: Routing) -> torch.Tensor:
         bounds, choices = routing.bounds_on_host, len(routing.order)
-        rows = x[routing.order // (choices // len(x))]
+        order = routing.order[bounds[0] : bounds[-1]]
+        rows = x[order // (choices // len(x))]
         parts = [
-            projection(rows[start:stop])
+            projection(rows[start - bounds[0] : stop - bounds[0]])
             for projection, start, stop in zip(projections, bounds, bounds[1:], strict=False)
             if start < stop
         ]
-        return x.new_empty(choices, outputs).index_copy_(0, routing.order, torch.cat(parts))
+        out = x.new_empty(choices, outputs)
+        return out.index_copy_(0, order, torch.cat(parts)) if parts else out
 
     return project
 
@@ -51,9 +54,13 @@ class MixtureOfExperts:
     up: GroupedProjection
     activation: Callable[[torch.Tensor], torch.Tensor]
     down: GroupedProjection
+    first: int | None = None  # Set where a choice may be of none of these: the number of the first of them.
 
     def __call__(self, x: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """[tokens, hidden] -> the same. `chosen` and `weights` are [tokens, top_k]."""
+        chosen = chosen - self.first if self.first else chosen
         routing = Routing.of(chosen, self.count)
-        results = self.down(self.activation(self.up(x, routing)), routing)
-        return (results.view(*chosen.shape, -1) * weights.to(x.dtype)[..., None]).sum(1)
+        results = self.down(self.activation(self.up(x, routing)), routing).view(*chosen.shape, -1)
+        if self.first is not None:
+            results.masked_fill_(((chosen < 0) | (chosen >= self.count))[..., None], 0)
+        return (results * weights.to(x.dtype)[..., None]).sum(1)

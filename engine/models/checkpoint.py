@@ -58,6 +58,7 @@ class Checkpoint:
                 self._unread[name] = stored
         self._total, self.progress = len(self._unread), progress
         self._zero_biases: set[str] = set()
+        self._left_to_others: list[str] = []
 
     def __contains__(self, name: object) -> bool:
         return name in self._unread
@@ -114,8 +115,13 @@ class Checkpoint:
         equal = torch.equal(self._unread[EMBEDDINGS].read(), self._unread[OUTPUT_LAYER].read())
         return EMBEDDINGS if equal else None
 
+    def leave(self, prefixes: list[str]) -> None:
+        """For the modules that other ranks hold."""
+        self._left_to_others += prefixes
+
     def check_all_taken(self, but: tuple[str, ...]) -> None:
         """A weight that the model ignored would give wrong tokens and no other sign."""
+        but += tuple(self._left_to_others)
         left = (name for name in self._unread if name not in self._zero_biases and not name.startswith(but))
         if unused := [name for name in left if not name.endswith((_DERIVED, *layouts.UNUSED))]:
             why = "; config.json declares no such bias" if unused[0].endswith(".bias") else ""

@@ -87,5 +87,8 @@ class RandomWeights:
     def weights_id(self) -> str:
         return "dummy"
 
+    def leave(self, prefixes: list[str]) -> None:
+        pass
+
     def check_all_taken(self, but: tuple[str, ...]) -> None:
         """Weights are made as they are asked for, so none is left over."""

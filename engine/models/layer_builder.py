@@ -74,7 +74,7 @@ class LayerBuilder:
 
     def gate_up(self, name: str, inner: int, norm: Norm | None, gated: bool = True) -> Projection:
         """Unless `gated`, it gives the gate and the up columns side by side."""
-        return self._column_parallel(self._gate_up_shards(name, inner), norm, gated)
+        return self._column_parallel(self._gate_up_shards(name, inner, self.shard.of(inner)), norm, gated)
 
     def down(self, name: str, inner: int) -> Projection:
         return self._row_parallel(f"{name}.down", inner)
@@ -82,9 +82,16 @@ class LayerBuilder:
     def experts(self, names: list[str], inner: int) -> MixtureOfExperts:
         """Gated MLPs with no biases. The result is this TP rank's term of the sum."""
         load, grouped = self._load, self.kernels.grouped_projection
-        up = grouped([load(self._gate_up_shards(name, inner)) for name in names])
-        down = grouped([load([self._row_shard(f"{name}.down", inner)]) for name in names])
-        return MixtureOfExperts(len(names), up, _silu_gate, down)
+        own, units = self.shard.experts(len(names)), self.shard.of_expert(inner)
+        self.weights.leave(
+            [f"model.layers.{self.index}.{name}." for name in names[: own.start] + names[own.stop :]]
+        )
+        names = names[own.start : own.stop]
+        up = grouped([load(self._gate_up_shards(name, inner, units)) for name in names])
+        down = grouped([load([self._row_shard(f"{name}.down", inner, units)]) for name in names])
+        return MixtureOfExperts(
+            len(own), up, _silu_gate, down, own.start if self.shard.parallel.is_wide else None
+        )
 
     def _load(self, shards: list[LinearShard]) -> LinearWeight:
         """Modules that have one input, fused: their outputs come side by side."""
@@ -93,16 +100,15 @@ class LayerBuilder:
             fuse([self.weights.take_linear(shard, stored) for shard in shards]), self.quantization
         )
 
-    def _gate_up_shards(self, name: str, inner: int) -> list[LinearShard]:
+    def _gate_up_shards(self, name: str, inner: int, own: range) -> list[LinearShard]:
         hidden_size = self.shard.whole.hidden_size
         return [
-            LinearShard(self._module(f"{name}.{half}"), inner, hidden_size, self.shard.of(inner))
-            for half in ("gate", "up")
+            LinearShard(self._module(f"{name}.{half}"), inner, hidden_size, own) for half in ("gate", "up")
         ]
 
-    def _row_shard(self, name: str, inputs: int) -> LinearShard:
+    def _row_shard(self, name: str, inputs: int, own: range) -> LinearShard:
         hidden_size = self.shard.whole.hidden_size
-        return LinearShard(self._module(name), hidden_size, inputs, own_inputs=self.shard.of(inputs))
+        return LinearShard(self._module(name), hidden_size, inputs, own_inputs=own)
 
     def _column_parallel(self, shards: list[LinearShard], norm: Norm | None, gated: bool) -> Projection:
         weight = self._load(shards)
@@ -112,11 +118,11 @@ class LayerBuilder:
         return self.kernels.projection(weight, bias, norm, gated, self.adapters.stack_for(shards))
 
     def _row_parallel(self, name: str, inputs: int) -> Projection:
-        shard = self._row_shard(name, inputs)
+        shard = self._row_shard(name, inputs, self.shard.of(inputs))
         weight = self._load([shard])
         bias = self._bias(shard).clone() if self._has_bias(shard) else None
         # The all-reduce that follows must count the bias once.
-        bias = bias if self.shard.tp_rank == 0 else None
+        bias = bias if self.shard.dense_rank == 0 else None
         return self.kernels.projection(weight, bias, lora_stack=self.adapters.stack_for([shard]))
 
     def _module(self, projection: str) -> str:

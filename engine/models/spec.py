@@ -22,6 +22,31 @@ class Experts:
 
 
 @dataclass(frozen=True)
+class RoutedExperts:
+    """The sizes of a model's experts, whoever's code runs it."""
+
+    layers: int
+    count: int
+    per_token: int
+    hidden_size: int
+    intermediate_size: int
+    is_gated: bool = True
+
+
+@dataclass(frozen=True)
+class Product:
+    """Matrices of one shape in the decoder layers, apart from routed experts."""
+
+    outputs: int
+    inputs: int
+    count: int
+    split: Literal[
+        "outputs", "inputs", "kv_heads", "none"
+    ]  # Among TP ranks. Split inputs need an all-reduce.
+    joins: bool = False  # It is computed together with the one before it, which has the same input.
+
+
+@dataclass(frozen=True)
 class States:
     """The layers that keep a state of fixed size for each sequence."""
 
@@ -46,6 +71,8 @@ class TransformersModel:
     dense_weights: int  # Of the decoder layers, apart from routed experts.
     expert_weights: int
     expert_fraction: float  # Of the experts, that one token uses.
+    products: tuple[Product, ...] = ()
+    experts: RoutedExperts | None = None
 
 
 @dataclass(frozen=True)
@@ -155,6 +182,29 @@ class ModelSpec:
     @property
     def has_experts(self) -> bool:
         return bool(self.transformers.expert_weights if self.transformers else self.experts)
+
+    @property
+    def routed_experts(self) -> RoutedExperts | None:
+        if self.transformers or not (experts := self.experts):
+            return self.transformers.experts if self.transformers else None
+        sizes = (experts.count, experts.per_token, self.hidden_size, experts.intermediate_size)
+        return RoutedExperts(len(experts.layers), *sizes)
+
+    @property
+    def products(self) -> tuple[Product, ...]:
+        if self.transformers:
+            return self.transformers.products
+        hidden, queries, sparse = self.hidden_size, self.heads * self.head_dim, self.routed_experts
+        dense_layers = self.layers - (sparse.layers if sparse else 0)
+        products = (
+            Product(queries, hidden, self.layers, "outputs"),
+            Product(2 * self.kv_heads * self.head_dim, hidden, self.layers, "kv_heads", joins=True),
+            Product(hidden, queries, self.layers, "inputs"),
+            Product(2 * self.intermediate_size, hidden, dense_layers, "outputs"),
+            Product(hidden, self.intermediate_size, dense_layers, "inputs"),
+            Product(sparse.count if sparse else 0, hidden, sparse.layers if sparse else 0, "none"),
+        )
+        return tuple(each for each in products if each.count)
 
     def is_two_way(self, window: int | None) -> bool:
         """Whether, in a layer with this window, a tile's tokens also attend to its later ones."""

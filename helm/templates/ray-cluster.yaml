@@ -47,7 +47,11 @@ lifecycle:
 {{- $drain := list (dict "name" "TWINPOOL_DRAIN_FILE" "value" "/srv/scratch/drain") }}
 {{- range $name, $group := $root.Values.workerGroups }}
 {{- $gpus := $group.gpus | default 0 }}{{ $tensor := include "twinpool.parallelSize" (list $root $group.role "tensor") | int }}
-{{- if and (or $group.replicas $most) (mod $gpus $tensor) }}
+{{- $wide := false }}
+{{- range list "enable-expert-parallel" "enable-dp-attention" }}{{ range list . (printf "%s-%s" $group.role .) }}
+  {{- if include "twinpool.setting" (list $root .) }}{{ $wide = true }}{{ end }}
+{{- end }}{{ end }}
+{{- if and (or $group.replicas $most) (mod $gpus $tensor) (not $wide) }}
 {{- fail (printf "a tensor-parallel group is in one pod: give workerGroups.%s a multiple of %d gpus" $name $tensor) }}
 {{- end }}
 - groupName: {{ quote $name }}

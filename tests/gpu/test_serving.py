@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.support.emulated_gpu.trace import IS_EMULATED, details
-from tests.support.models import Oracle, save_tiny
+from tests.support.models import MOE, Oracle, save_tiny
 from tests.support.server import Server, wait_until
 
 ON_GPU, ALL_SHAPES = torch.cuda.is_available(), bool(os.environ.get("TWINPOOL_TEST_ALL_SHAPES"))
@@ -19,6 +19,7 @@ LAYOUTS = {
     "TP2 to TP1": [*POOLS, "--prefill-tensor-parallel-size", 2],
     "PP2 to TP2": [*POOLS, "--prefill-pipeline-parallel-size", 2, "--decode-tensor-parallel-size", 2],
 }
+WIDE = ["--tensor-parallel-size", 2, "--enable-expert-parallel", "--enable-dp-attention"]
 LIMITS = {"max-batch-total-tokens": 512, "chunked-prefill-size": 24, "max-num-seqs": 2, "itl-slo-ms": 1e7}
 # Of a logprob. The tiny model's are spread over about 10.
 TOLERANCE = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.15}
@@ -39,9 +40,8 @@ def oracle(folder):
 
 def serve(folder, device, layout, dtype):
     limits = [each for name, value in LIMITS.items() for each in (f"--{name}", value)]
-    return Server(
-        folder, "--device", device.type, "--dtype", dtype, "--launcher", "local", *LAYOUTS[layout], *limits
-    )
+    flags = LAYOUTS.get(layout, WIDE)
+    return Server(folder, "--device", device.type, "--dtype", dtype, "--launcher", "local", *flags, *limits)
 
 
 def check_start(server, device):
@@ -105,6 +105,14 @@ def test_answers_match_transformers(folder, oracle, device, trace, layout, dtype
         check_traffic(server, oracle, dtype, trace)
         transfers = server.cluster()["kv_transfers"]
         assert (transfers["completed"], transfers["failed"]) == (0 if layout == "colocated" else 3, 0)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="slow to interpret")
+def test_ranks_with_their_own_experts_and_sequences_match_transformers(tmp_path, device, trace):
+    folder = save_tiny(tmp_path, **MOE, num_attention_heads=2, num_key_value_heads=2)
+    with serve(folder, device, "DP2 EP2", "float16") as server:
+        check_start(server, device)
+        check_traffic(server, Oracle(folder), "float16", trace)
 
 
 def test_a_hand_off_and_a_killed_peer(folder, oracle, device, trace):

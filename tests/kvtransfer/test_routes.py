@@ -34,3 +34,20 @@ def test_like_shapes_need_one_lane_for_each_rank_and_copies_share_the_sending():
         (n, n) for n in range(4)
     ]
     assert most_routes(model, Parallel(), Parallel(2, 3), sending=False) == 6
+
+
+@pytest.mark.parametrize("model", [spec(8, 2), spec(4, 1)])
+def test_between_any_two_owners_of_a_sequence_each_value_goes_once_and_to_no_other_rank(model):
+    shapes = [Parallel(4), Parallel(2, 2, data=True), Parallel(3, expert=True, data=True)]
+    for sender, receiver in product(shapes, shapes):
+        routes = routes_between(model, sender, receiver)
+        for lane in product(range(sender.data_ranks), range(receiver.data_ranks)):
+            got = Counter()
+            for route in (each for each in routes if each.lane == lane):
+                assert not sender.data or route.sender.tp_rank == lane[0]
+                got.update(product([route.receiver.rank], route.layers, route.kv_heads))
+            shares = [Shard(model, receiver, rank) for rank in range(receiver.ranks)]
+            owners = [own for own in shares if not receiver.data or own.tp_rank == lane[1]]
+            assert got == Counter(
+                each for own in owners for each in product([own.rank], own.layers, own.kv_heads)
+            )

@@ -54,6 +54,8 @@ def _worker_json(worker: WorkerSnapshot, device: str) -> dict[str, Any]:
         "rank_pids": worker.rank_pids,
         "tensor_parallel_size": worker.parallel.tensor,
         "pipeline_parallel_size": worker.parallel.pipeline,
+        "expert_parallel": worker.parallel.expert,
+        "dp_attention": worker.parallel.data,
         "node": worker.node_address,
         "device": device,
         "kv_blocks_total": worker.kv_blocks_total,

@@ -124,6 +124,9 @@ def _image_support(settings: Settings, folder: Path, tokenizer_folder: Path) -> 
         return ImageSupport()
     if not settings.max_images:
         return ImageSupport(why_not="the server was started with images turned off")
+    if any(settings.part(TopologyConfig).parallel(role).data for role in ("prefill", "decode")):
+        log.warning("images will be refused: data-parallel attention does not serve them")
+        return ImageSupport(why_not="the server was started with --enable-dp-attention")
     from engine.models.transformers_backend.skeleton import portable_config  # These take seconds to import.
     from twinpool.images.processor import ImageProcessor, why_no_images
 
@@ -159,7 +162,7 @@ def fit_to_workers(spec: ModelSpec, settings: Settings) -> ModelSpec:
         from engine.models.transformers_backend.verification import verify  # It takes seconds to import.
 
         verify(spec, parallels)
-    return spec.for_tensor_sizes(*(parallel.tensor for parallel in parallels))
+    return spec.for_tensor_sizes(*(parallel.dense_ranks for parallel in parallels))
 
 
 def _lora_limits(settings: Settings) -> LoraLimits | None:

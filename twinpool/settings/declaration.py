@@ -287,9 +287,18 @@ class Settings(BaseModel):
     )] = None
 
     tensor_parallel_size: Annotated[Ranks, About(
-        _RANKS, "Ranks that share each layer of a worker, all on one node.",
+        _RANKS, "Ranks that share each layer of a worker. They are on one node, unless either of the next "
+        "two is on.",
         also=("tp", "tp_size", "num_shard"),
     )] = 1
+    enable_expert_parallel: Annotated[bool, About(
+        _RANKS, "Each of those ranks holds some of the experts whole, and not a slice of each.", "off",
+        also=("enable_ep_moe",),
+    )] = False
+    enable_dp_attention: Annotated[bool, About(
+        _RANKS, "Each of those ranks has sequences and KV of its own, and only the experts are divided. "
+        "Limits on a step, on sequences and on the KV pool are then for each rank.", "off",
+    )] = False
     pipeline_parallel_size: Annotated[Ranks, About(
         _RANKS, "Stages that a worker's layers are divided into. They may be on several nodes.",
         also=("pp", "pp_size"),
@@ -305,6 +314,18 @@ class Settings(BaseModel):
     )] = None
     decode_pipeline_parallel_size: Annotated[Ranks | None, About(
         _RANKS, "The same for the decode pool.", "--pipeline-parallel-size",
+    )] = None
+    prefill_enable_expert_parallel: Annotated[bool | None, About(
+        _RANKS, "The same for the prefill pool.", "--enable-expert-parallel",
+    )] = None
+    prefill_enable_dp_attention: Annotated[bool | None, About(
+        _RANKS, "The same for the prefill pool.", "--enable-dp-attention",
+    )] = None
+    decode_enable_expert_parallel: Annotated[bool | None, About(
+        _RANKS, "The same for the decode pool.", "--enable-expert-parallel",
+    )] = None
+    decode_enable_dp_attention: Annotated[bool | None, About(
+        _RANKS, "The same for the decode pool.", "--enable-dp-attention",
     )] = None
 
     worker_timeout_s: Annotated[float, Field(ge=2, le=1e6), About(
@@ -498,6 +519,13 @@ class Settings(BaseModel):
                 raise ValueError(f"{cannot} needs one shape of worker, but the pools' are {shapes}")
 
     def _check_tiers(self) -> None:
+        topology = self.part(TopologyConfig)
+        if (
+            topology.parallel("prefill").data
+            and topology.parallel("decode").data
+            and (self.kv_disk_path or self.kv_offload_gib)
+        ):
+            raise ValueError("--kv-offload-gib and --kv-disk-path cannot go with --enable-dp-attention")
         if self.kv_disk_gib and not self.kv_disk_path:
             raise ValueError("--kv-disk-gib needs --kv-disk-path")
         if self.kv_disk_path and self.kv_offload_gib == 0:

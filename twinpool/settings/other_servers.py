@@ -71,7 +71,7 @@ _NO_COMPILER = "leave it out; nothing is compiled with torch, and --enforce-eage
 _SCHEDULER = "leave it out; steps are sized to meet --itl-slo-ms, and requests go by their `priority`"
 _POOLS = "use `--mode disaggregated`, once for both pools; Twinpool moves the KV itself"
 _NODES = "leave it out; for several nodes, start Twinpool once, with RAY_ADDRESS set"
-_EXPERTS = "leave it out; --tensor-parallel-size divides each expert among the ranks"
+_EXPERTS = "leave it out; --enable-expert-parallel divides the experts among --tensor-parallel-size ranks"
 _HOST_MEMORY = "leave it out; weights stay on the device, and --kv-offload-gib sizes the KV in host memory"
 _REQUEST_LIMIT = "leave it out; this limit is fixed, and docs/reliability.md lists it"
 _PROXY = "do this in a proxy in front of Twinpool, and then leave it out"
@@ -176,7 +176,7 @@ OTHER_FLAGS: dict[str, OtherFlag] = {
         "speculative_num_steps speculative_eagle_topk speculative_num_draft_tokens ngram_prompt_lookup_max",
         _only(advice="leave it out; --speculative-tokens is the only setting of speculation"),
     ),
-    **_each("enable_expert_parallel enable_ep_moe enable_eplb enable_dp_attention", _switch(on=_EXPERTS)),
+    "enable_eplb": _switch(on="leave it out; experts are not moved between ranks"),
     "mm_encoder_tp_mode": _only("data", advice="leave it out; each rank has the whole vision encoder"),
     "allowed_local_media_path": _only(advice="leave it out; send a file as a data: URL"),
     "enable_multimodal": _switch(on={}, off={"language_model_only": "true"}),

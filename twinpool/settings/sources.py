@@ -46,6 +46,7 @@ def load_settings(flags: Iterable[Given], config: Path | None = None) -> Setting
     given: dict[str, Given] = {}
     for source in (_read_file(config) if config else (), environment, flags):
         given |= _by_name(source, problems)
+    problems += _ambiguous_data_parallel(given)
     try:
         settings = Settings.model_validate({name: each.value for name, each in given.items()})
     except ValidationError as invalid:
@@ -81,6 +82,18 @@ def _by_name(values: Iterable[Given], problems: list[str]) -> dict[str, Given]:
             if earlier.value != value.value:
                 problems.append(_disagreement(name, earlier, value))
     return found
+
+
+def _ambiguous_data_parallel(given: dict[str, Given]) -> list[str]:
+    """Beside either switch, other servers count one worker's ranks with the flag that counts workers here."""
+    workers = given.get("workers")
+    is_wide = any(name in given for name in ("enable_expert_parallel", "enable_dp_attention"))
+    if not (is_wide and workers and spelling_of(workers.key) != "workers" and workers.value != "1"):
+        return []
+    return [
+        f"{workers.where} is ambiguous beside expert parallelism: for one worker of N ranks pass `--tp N "
+        "--enable-dp-attention --enable-expert-parallel`, and for N workers pass `--workers N`"
+    ]
 
 
 def _translate(given: Given) -> dict[str, Given]:

@@ -1,4 +1,4 @@
-"""Qwen3 with a mixture of experts. Each TP rank holds a shard of every expert."""
+"""Qwen3 with a mixture of experts."""
 
 import torch
 
@@ -33,4 +33,4 @@ class _SparseLayer:
         routing_weights, chosen = self._router(x).float().softmax(1).topk(top_k)
         if self._spec.shares_add_up:
             routing_weights /= routing_weights.sum(1, keepdim=True)
-        hidden += self._groups.all_reduce(self._experts(x, chosen, routing_weights))
+        hidden += self._groups.through_experts(self._experts, x, chosen, routing_weights)

@@ -16,6 +16,7 @@ from transformers import Cache, DynamicCache, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from engine.errors import SetupError
+from engine.models.spec import RoutedExperts
 from engine.models.transformers_backend import hooks, skeleton
 from engine.models.transformers_backend.contents import Contents
 from engine.models.transformers_backend.operators import is_experts, is_llama4_experts
@@ -74,6 +75,9 @@ class Anatomy:
     dense_weights: int = 0
     expert_weights: int = 0
     expert_fraction: float = 1.0
+    experts: RoutedExperts | None = None
+    # Of the decoder layers, but for routed experts: name, outputs, inputs and style in the TP plan.
+    matrices: list[tuple[str, int, int, str | None]] = field(default_factory=list)
 
     @property
     def decoder(self) -> str:
@@ -192,6 +196,12 @@ class _Tracer:
         """Gives each weight one zero for all of its memory."""
         anatomy = self._anatomy
         anatomy.dense_weights = sum(each.numel() for each in self._layers.parameters())
+        plan = self._model.tp_plan or {}
+        for name, module in self._layers.named_modules(prefix=anatomy.layers):
+            weight = module._parameters.get("weight")
+            if weight is not None and weight.dim() == 2 and not isinstance(module, nn.Embedding):
+                outputs, inputs = weight.shape[:: -1 if isinstance(module, Conv1D) else 1]
+                anatomy.matrices.append((name, outputs, inputs, plan.get(re.sub(r"\.\d+\.", ".*.", name))))
         for module in self._model.modules():
             for store in (module._parameters, module._buffers):
                 for name, tensor in store.items():
@@ -212,6 +222,12 @@ class _Tracer:
         self._anatomy.expert_weights += weights
         self._anatomy.dense_weights -= weights
         self._anatomy.expert_fraction = top_k / len(experts.down_proj)
+        count, rows, columns = experts.down_proj.shape
+        inner, hidden = (rows, columns) if getattr(experts, "is_transposed", True) else (columns, rows)
+        layers = 1 + (self._anatomy.experts.layers if self._anatomy.experts else 0)
+        self._anatomy.experts = RoutedExperts(
+            layers, count, top_k, hidden, inner, getattr(experts, "has_gate", True)
+        )
 
     @contextmanager
     def _watching(self) -> Iterator[None]:

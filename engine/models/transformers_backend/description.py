@@ -1,14 +1,16 @@
 """Turns a model's anatomy into a `ModelSpec`: one shape of KV block, and the layers that each part takes."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from engine.errors import SetupError
 from engine.models.hub_config import context_length, parse_config
-from engine.models.spec import ModelSpec, States, TransformersModel
+from engine.models.spec import ModelSpec, Product, States, TransformersModel
 from engine.models.transformers_backend.anatomy import Anatomy, AttentionCall, CacheUser, anatomy_of
 
 _VECTOR = 16  # The CPU's kernel needs a head to be whole vectors.
@@ -58,6 +60,8 @@ def describe(config_json: str) -> ModelSpec:
             dense_weights=anatomy.dense_weights,
             expert_weights=anatomy.expert_weights,
             expert_fraction=anatomy.expert_fraction,
+            products=_products(anatomy),
+            experts=anatomy.experts,
         ),
     )
 
@@ -75,6 +79,18 @@ def parts_with_layers(anatomy: Anatomy, kv_heads: int) -> Iterator[tuple[Attenti
             count = bool(part.contents.series) + bool(part.contents.states)
         yield part, range(first, first + count)
         first += count
+
+
+def _products(anatomy: Anatomy) -> tuple[Product, ...]:
+    """Twinpool computes keys and values together with the queries, and up together with gate."""
+    counts = Counter[tuple[str, Product]]()
+    for name, outputs, inputs, style in anatomy.matrices:
+        kind, is_kv = name.rpartition(".")[2], name.endswith((".k_proj", ".v_proj"))
+        split: Any = {"col": "kv_heads" if is_kv else "outputs", "row": "inputs"}.get(
+            (style or "")[:3], "none"
+        )
+        counts[kind, Product(outputs, inputs, 0, split, joins=is_kv or kind == "up_proj")] += 1
+    return tuple(replace(product, count=count) for (_, product), count in counts.items())
 
 
 def _block_shape(calls: list[AttentionCall], users: list[CacheUser], config: Any) -> tuple[int, int, int]:

@@ -46,7 +46,7 @@ class Operators:
     ) -> None:
         self._shard, self._kernels, self._groups = model.shard, model.kernels, model.groups
         self._quantization, self._adapters, self._adaptable = model.quantization, model.adapters, adaptable
-        self._plan = plan if model.shard.parallel.tensor > 1 else {}
+        self._plan = plan if model.shard.parallel.dense_ranks > 1 else {}
         self._called = called
         self._fused: set[nn.Module] = set()  # Modules whose parent has taken their weights.
 
@@ -71,7 +71,7 @@ class Operators:
     def fused_qkv(self, name: str, module: Any) -> Projection | None:
         """Of plain attention, as one product. None if the model's plan does not divide its heads."""
         linears = {f"{name}.{each}_proj": getattr(module, f"{each}_proj") for each in "qkv"}
-        if self._shard.parallel.tensor > 1 and any(self._style(each) != "colwise" for each in linears):
+        if self._shard.parallel.dense_ranks > 1 and any(self._style(each) != "colwise" for each in linears):
             return None
         shards, weights, biases = [], [], []
         for path, linear in linears.items():
@@ -163,7 +163,7 @@ class Operators:
         biases = [getattr(module, f"{name}_bias") for name in names] if module.has_bias else [None, None]
         activation = module._apply_gate if module.has_gate else module.act_fn
         mixture = self._mixture(up, down, biases, activation, interleaved=not module.is_concatenated)
-        module.forward = lambda x, chosen, weights: self._groups.all_reduce(mixture(x, chosen, weights))
+        module.forward = partial(self._groups.through_experts, mixture)
 
     def _llama4_experts(self, module: Any) -> None:
         experts = module.experts
@@ -182,9 +182,11 @@ class Operators:
         all_scores, logits = module.router(x)
         scores, chosen = all_scores.topk(module.top_k)
         scaled = (x[:, None] * scores[..., None]).flatten(0, 1)
-        routed = mixture(scaled, chosen.view(-1, 1), torch.ones_like(scores).view(-1, 1))
+        routed = self._groups.through_experts(
+            mixture, scaled, chosen.view(-1, 1), torch.ones_like(scores).view(-1, 1)
+        )
         summed = routed.unflatten(0, chosen.shape).sum(1)
-        return module.shared_expert(x) + self._groups.all_reduce(summed), logits
+        return module.shared_expert(x) + summed, logits
 
     def _mixture(
         self,
@@ -194,19 +196,22 @@ class Operators:
         activation: Callable[[torch.Tensor], torch.Tensor],
         interleaved: bool,
     ) -> MixtureOfExperts:
-        """Each TP rank takes the same slice of every expert."""
-        inner, own = down[0].shape[1], self._shard.of(down[0].shape[1])
+        """A rank takes some of the experts, or the same slice of each."""
+        shard, inner = self._shard, down[0].shape[1]
+        own, held = shard.of_expert(inner), shard.experts(len(up))
+        up, down = up[held.start : held.stop], down[held.start : held.stop]
         rows = torch.arange(up[0].shape[0])
         by_unit = rows.view(inner, -1).T if interleaved else rows.view(-1, inner)
         own_rows = by_unit[:, own.start : own.stop].flatten().sort().values
-        up_bias, down_bias = biases
+        up_bias, down_bias = (None if each is None else each[held.start : held.stop] for each in biases)
         return MixtureOfExperts(
             len(up),
             self._grouped(
                 [each.rows(own_rows) for each in up], None if up_bias is None else up_bias[:, own_rows]
             ),
             activation,
-            self._grouped([each.cut(None, own) for each in down], None if self._shard.tp_rank else down_bias),
+            self._grouped([each.cut(None, own) for each in down], None if own.start else down_bias),
+            held.start if shard.parallel.is_wide else None,
         )
 
     def _grouped(self, weights: list[LinearWeight], biases: torch.Tensor | None) -> GroupedProjection:

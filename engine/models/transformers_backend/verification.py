@@ -84,9 +84,11 @@ def _plain_model(config_json: str, weights: SeededWeights) -> Any:
 
 
 def _compare(small: ModelSpec, config_json: str, parallel: Parallel) -> None:
-    tensor = max(size for size in tensor_sizes(small) if size <= min(parallel.tensor, 4))
+    """Data-parallel ranks each run the model whole, but for the experts, which are Twinpool's own code."""
+    tensor = max(size for size in tensor_sizes(small) if size <= min(parallel.dense_ranks, 4))
     assert small.transformers
-    divided = Parallel(tensor, min(parallel.pipeline, len(set(small.transformers.decoder_layers))))
+    stages = min(parallel.pipeline, len(set(small.transformers.decoder_layers)))
+    divided = Parallel(tensor, stages, expert=parallel.expert and tensor > 1)
     for seed in _SEEDS:
         weights, generator = SeededWeights(seed), torch.Generator().manual_seed(seed)
         texts = [torch.randint(3, min(250, small.vocab_size), (n,), generator=generator) for n in _LENGTHS]

@@ -86,7 +86,7 @@ def test_progress_shortens_the_queue_and_a_slow_worker_is_avoided():
     rig = Rig("colocated colocated")
     rig.place(1000), rig.place(900)
     assert workers(rig.offer(10)) == ("c1", "c1")
-    rig.router.handle("c0", PrefillProgress(rig.id - 2, 500), 0)
+    rig.router.handle("c0", PrefillProgress(rig.id - 1, 500), 0)
     assert workers(rig.offer(10)) == ("c0", "c0")
     rig.router.handle("c0", SpeedReport(3, 3), 0)
     assert workers(rig.offer(10)) == ("c1", "c1")

@@ -29,7 +29,7 @@ using Bytes = std::string;
 
 struct Stopped {};  // The operation cannot go on, by an error or an abort.
 
-enum Kind : uint64_t { POINT_TO_POINT, ALL_REDUCE, ALL_GATHER, BROADCAST };
+enum Kind : uint64_t { POINT_TO_POINT, ALL_REDUCE, ALL_GATHER, BROADCAST, REDUCE_SCATTER };
 
 std::atomic<int> transfers_under_way;
 
@@ -262,12 +262,26 @@ ncclResult_t ncclRecv(void* data, size_t count, ncclDataType_t type, int peer, n
   };
   return comm->enqueue(stream, "receive", {}, span_of(data, size), work, true);
 }
+static decltype(&add_up<float>) adder_of(ncclDataType_t type) {
+  return type == ncclFloat32    ? add_up<float>
+         : type == ncclFloat16  ? add_up<_Float16>
+         : type == ncclBfloat16 ? add_up<Bfloat16>
+                                : nullptr;
+}
+ncclResult_t ncclReduceScatter(const void* own, void* result, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                               ncclComm_t comm, cudaStream_t stream) {
+  auto add = adder_of(type);
+  if (op != ncclSum || !add) return ncclInvalidUsage;
+  size_t size = count * size_of(type), all = size * comm->sockets.size();
+  return comm->enqueue(stream, "reduce-scatter", span_of(own, all), span_of(result, size), [=] {
+    std::vector<char> sums(all);
+    add(comm->exchange(REDUCE_SCATTER, own, all), sums.data());
+    memcpy(result, sums.data() + comm->rank * size, size);
+  });
+}
 ncclResult_t ncclAllReduce(const void* own, void* result, size_t count, ncclDataType_t type, ncclRedOp_t op,
                            ncclComm_t comm, cudaStream_t stream) {
-  auto add = type == ncclFloat32    ? add_up<float>
-             : type == ncclFloat16  ? add_up<_Float16>
-             : type == ncclBfloat16 ? add_up<Bfloat16>
-                                    : nullptr;
+  auto add = adder_of(type);
   if (op != ncclSum || !add) return ncclInvalidUsage;
   size_t size = count * size_of(type);
   return comm->enqueue(stream, "all-reduce", span_of(own, size), span_of(result, size),
