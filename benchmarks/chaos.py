@@ -18,7 +18,6 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import openai
 import psutil
 
@@ -116,7 +115,7 @@ def main() -> None:
             try:
                 try:
                     got = answer(server, *arguments)
-                except (httpx.TransportError, openai.APIConnectionError):
+                except openai.APIConnectionError:
                     retries.append(time.monotonic())
                     got = answer(server, *arguments)
             except Exception as error:
@@ -179,9 +178,7 @@ def main() -> None:
             )
             for noticed_s, over_s in outages
         ]
-        print(
-            f"longest pause after each was noticed: {', '.join(f'{each:.1f}' for each in pauses_s)} s"
-        )
+        print(f"longest pause after each was noticed: {', '.join(f'{each:.1f}' for each in pauses_s)} s")
         print(f"{len(retries)} client(s) lost their front end, and tried again")
     sound = sound and len(retries) <= CLIENTS * faults["front end SIGKILL"]
     raise SystemExit(not (sound and sum(restarts) == worker_faults and growth < MOST_GROWTH_MIB))

@@ -13,7 +13,8 @@ from engine import collector
 from engine.models.config import built_in_spec
 from twinpool.bench.report import Slos
 from twinpool.bench.workload import Item, Workload
-from twinpool.planning.profiles.hardware import from_data_sheet
+from twinpool.planning.prices.gpus import GPUS
+from twinpool.planning.profiles.hardware import estimate_profile
 from twinpool.planning.simulation.deployment import Deployment
 from twinpool.planning.simulation.simulator import Simulation
 
@@ -25,7 +26,7 @@ def measure(mode: str, tokens: int, rate_rps: float) -> str:
     rng, blocks, times_s = random.Random(0), tokens // 512, []
     conversations = [(0, *range(blocks * each + 1, blocks * (each + 1))) for each in range(REQUESTS // 2)]
     items = [Item(at / rate_rps, tokens + 10, 200, rng.choice(conversations)) for at in range(REQUESTS)]
-    profile = from_data_sheet(built_in_spec("llama-3.1-8b"), "h100", None, WORKERS)
+    profile = estimate_profile(built_in_spec("llama-3.1-8b"), GPUS["h100"])
     deployment = Deployment(TopologyConfig(mode, workers=WORKERS), EngineConfig(itl_slo_ms=25))
     simulation = Simulation(profile, deployment, Workload(items), Slos(1500, 25))
     router = simulation._router

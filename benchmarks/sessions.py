@@ -19,7 +19,8 @@ from engine.models.files import fetch_description
 from engine.platforms.host import usable_cores
 from twinpool.bench.report import Slos, table
 from twinpool.bench.traces.sessions import read_sessions
-from twinpool.planning.profiles.hardware import from_data_sheet
+from twinpool.planning.prices.gpus import GPUS
+from twinpool.planning.profiles.hardware import estimate_profile
 from twinpool.planning.question import Question
 from twinpool.planning.sessions import HOST_GIB_PER_GPU, capacity, simulate
 from twinpool.planning.simulation.deployment import Deployment
@@ -44,7 +45,10 @@ def rows_of(
     rows, per_gpu = [], None
     for gpus in all_gpus:
         question = Question(
-            {shape: from_data_sheet(spec, "h200", None, gpus, shape)}, sessions.workload, SLOS, config
+            {shape: estimate_profile(spec, GPUS["h200"], "infiniband" if gpus > 8 else None, shape)},
+            sessions.workload,
+            SLOS,
+            config,
         )
         deployment = Deployment(
             TopologyConfig(mode="colocated", workers=gpus // tensor, tensor_parallel_size=tensor),

@@ -17,6 +17,7 @@ _TIMELINE_POINTS = 240
 class Slos:
     ttft_slo_ms: float | None = None
     itl_slo_ms: float | None = None
+    attainment: float = ATTAINMENT
 
     def are_met(self, ttft_s: float, later_tokens: int, late_tokens: int) -> bool:
         """A request's p99 ITL meets its SLO if at most one in a hundred tokens after the first is late."""

@@ -120,7 +120,11 @@ def last_request(counted: range) -> int:
 
 
 def most_sessions(
-    run: Callable[[int], Summary], estimate: float, precision: float, stride: int = 3
+    run: Callable[[int], Summary],
+    estimate: float,
+    precision: float,
+    stride: int = 3,
+    attainment: float = ATTAINMENT,
 ) -> dict[int, Summary]:
     """Searches for the most clients at once whose requests meet the SLOs. Returns every run."""
     runs: dict[int, Summary] = {}
@@ -128,13 +132,13 @@ def most_sessions(
     def meets(about: float) -> bool:
         if (clients := math.ceil(about - 1e-9)) not in runs:
             runs[clients] = run(clients)
-        return runs[clients].attainment >= ATTAINMENT
+        return runs[clients].attainment >= attainment
 
     highest_rate(meets, max(1.0, estimate), precision, stride, reach=32)
     return runs
 
 
-def best_of(runs: dict[int, Summary]) -> tuple[int, Summary]:
+def best_of(runs: dict[int, Summary], attainment: float = ATTAINMENT) -> tuple[int, Summary]:
     """The most clients that met the SLOs, or 0 and the run with the fewest."""
-    most = max((clients for clients, each in runs.items() if each.attainment >= ATTAINMENT), default=0)
+    most = max((clients for clients, each in runs.items() if each.attainment >= attainment), default=0)
     return most, runs[most or min(runs)]

@@ -3,6 +3,7 @@
 import json
 from contextlib import closing
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -40,7 +41,6 @@ _SHOWN = (
     "max_model_len",
 )
 _DEFAULT_SLOS = {"ttft_slo_ms": DEFAULT_TTFT_SLO_MS["cuda"], "itl_slo_ms": float(DEFAULT_ITL_SLO_MS["cuda"])}
-_HARDWARE = click.Choice(["a100", "h100", "h200", "l40s"], case_sensitive=False)
 _LINKS = click.Choice(["nvlink", "pcie", "infiniband", "ethernet"], case_sensitive=False)
 _HUB_NAMES = {
     "llama-3.1-8b": "meta-llama/Llama-3.1-8B-Instruct",
@@ -56,7 +56,11 @@ _HUB_NAMES = {
     params=[*workload_flags(prompts=False), *result_flags()],
 )
 @click.argument("model_argument", metavar="[MODEL]", required=False)
-@click.option("--hardware", type=_HARDWARE, help="Take costs from this GPU's data sheet.")
+@click.option(
+    "--hardware",
+    metavar="GPU",
+    help="Take costs for a100, l40s, h100, h200, b200, or the GPU that a file describes.",
+)
 @click.option("--profile", type=Path, metavar="FILE", help="Take costs from a file of `twinpool profile`.")
 @click.option(
     "--link", type=_LINKS, help="[unset: the GPU's own up to 8 GPUs and InfiniBand beyond, or the profile's]"
@@ -68,6 +72,14 @@ _HUB_NAMES = {
     metavar="X",
     help="Requests a second. Alone, finds the fewest GPUs; with --gpus, runs each layout at it.",
 )
+@click.option(
+    "--attainment",
+    type=Number(0.5, 0.999),
+    default=0.9,
+    metavar="X",
+    help="The share of requests that must meet both SLOs.  [unset: 0.9]",
+)
+@click.option("--gpu-hour-price", type=Number(), metavar="X", help="For the cost of a million tokens.")
 @click.option(
     "--output",
     type=Path,
@@ -82,6 +94,8 @@ def plan(
     link: str | None,
     gpus: int | None,
     rate: float | None,
+    attainment: float,
+    gpu_hour_price: float | None,
     output: Path,
     **options: Any,
 ) -> None:
@@ -91,13 +105,14 @@ def plan(
     """
     settings = settings_from(options, model_argument)
     from cluster.protocol.worker_config import EngineConfig
-    from cluster.topology import TopologyConfig
+    from cluster.topology import SHAPE, TopologyConfig
     from engine.distributed.parallel import Parallel
     from engine.platforms.host import usable_cores
     from twinpool.bench.report import Slos
     from twinpool.planning import planner
     from twinpool.planning.answer import Answer
-    from twinpool.planning.profiles.hardware import from_data_sheet, link_bytes_per_s
+    from twinpool.planning.prices.gpus import GPUS_PER_NODE, gpu_named, link_bytes_per_s
+    from twinpool.planning.profiles.hardware import estimate_profile
     from twinpool.planning.profiles.profile import Profile
     from twinpool.planning.question import MAX_SIMULATED, Question
     from twinpool.planning.simulation.deployment import Deployment
@@ -115,6 +130,7 @@ def plan(
     settings = settings.model_copy(
         update={name: ms for name, ms in _DEFAULT_SLOS.items() if not getattr(settings, name)}
     )
+    gpu = gpu_named(hardware) if hardware else None
     values = output.with_name(f"{output.stem}-values.yaml")
     for path in (output, values):
         check_writable(path)
@@ -133,23 +149,27 @@ def plan(
     if measured and link:
         measured = replace(
             measured,
-            link_bytes_per_s=link_bytes_per_s(link, None),
+            link_bytes_per_s=link_bytes_per_s(link),
             basis=f"{measured.basis}, and {link}'s data sheet",
         )
 
-    def question_for(gpus: int) -> Question:
-        def costs(shape: Parallel) -> Profile:
-            if measured and measured.parallel != shape:
-                raise SetupError(f"{profile} is of {measured.parallel} workers, and not of {shape}")
-            return measured or from_data_sheet(spec, hardware or "", link, gpus, shape, settings.quantization)
+    @cache
+    def costs(link: str | None, shape: Parallel) -> Profile:
+        if gpu:
+            return estimate_profile(spec, gpu, link, shape, settings.quantization)
+        if not measured or measured.parallel != shape:
+            raise SetupError(f"{profile} is of {measured and measured.parallel} workers, and not of {shape}")
+        return measured
 
-        slos = Slos(settings.ttft_slo_ms, settings.itl_slo_ms)
+    def question_for(gpus: int) -> Question:
+        slos = Slos(settings.ttft_slo_ms, settings.itl_slo_ms, attainment)
         pools = topology.prefill_workers, topology.decode_workers
         question = Question(
             {}, workload, slos, settings.part(EngineConfig), settings.mode, *pools, settings.refuses_early
         )
-        sized = any(name.endswith("parallel_size") for name in settings.model_fields_set)
-        return question.with_shapes(spec, costs, topology if sized else None)
+        sized = any(name.endswith(SHAPE[:2]) for name in settings.model_fields_set)
+        between = link or ("infiniband" if gpus > GPUS_PER_NODE else None)
+        return question.with_shapes(spec, partial(costs, between), topology if sized else None)
 
     if sessions and gpus:
         return _plan_sessions(question_for(gpus), topology, gpus, sessions, options["as_json"])
@@ -161,7 +181,9 @@ def plan(
                 "with --gpus, the table shows which SLO is missed"
             )
         question = question_for(count)
-        answer = Answer(question, count, searcher.rank(question, count, rate if gpus else None))
+        candidates = searcher.rank(question, count, rate if gpus else None)
+        name, wanted_rps = gpu.name if gpu else "device(s)", None if gpus else rate
+        answer = Answer(question, count, candidates, name, wanted_rps, gpu_hour_price)
         if not answer.candidates:
             raise SetupError(f"{count} GPU(s) cannot be divided into those workers")
         if options["report"]:

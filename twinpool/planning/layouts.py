@@ -1,11 +1,13 @@
 """The layouts that are worth simulating, and a rough capacity for each.
 
-A shape is a worker's tensor and pipeline parallel sizes.
+A shape is how a worker's ranks divide the model.
 """
 
 import math
 from dataclasses import dataclass, replace
 from itertools import product
+
+import numpy as np
 
 from cluster.topology import TopologyConfig
 from engine.distributed.parallel import Parallel
@@ -14,6 +16,7 @@ from twinpool.planning.question import Question
 from twinpool.planning.simulation.deployment import Deployment, limits_of
 
 _MAX_SPLITS = 7
+_MAX_SHAPES = 3  # Of colocated workers.
 _MAX_PAIRS = 6  # Of a prefill shape and a decode shape, where there is a choice.
 
 
@@ -23,6 +26,9 @@ class Work:
 
     prefill_s: float
     decode_s: float
+    # On an idle worker: whether enough prompts would meet the TTFT SLO, and a stream the ITL SLO.
+    meets_ttft: bool
+    meets_itl: bool
 
     @classmethod
     def on(cls, profile: Profile, question: Question) -> "Work":
@@ -41,7 +47,18 @@ class Work:
             (each for each in range(1, most + 1) if 1000 * step_s(each) < 0.9 * limits.step.itl_slo_ms),
             default=1,
         )
-        return cls(prefill_s / stages, max(outputs - 1, 0.1) * step_s(decodes) / decodes / stages)
+        decode_s, at_once = (
+            max(outputs - 1, 0.1) * step_s(decodes) / decodes,
+            stages * profile.parallel.data_ranks,
+        )
+        long = round(np.quantile([each.input_tokens for each in items], question.slos.attainment))
+        alone_ms = 1000 * profile.step_s([(1, long, long, long**2 / 2)]) / stages
+        return cls(
+            prefill_s / at_once,
+            decode_s / at_once,
+            meets_ttft=alone_ms < (question.slos.ttft_slo_ms or math.inf),
+            meets_itl=1000 * step_s(1) < limits.step.itl_slo_ms,
+        )
 
 
 class Layouts:
@@ -69,20 +86,38 @@ class Layouts:
             )
         return (topology.workers or 1) / (prefill_s + decode_s), f"colocated {decode_shape}"
 
-    def of(self, gpus: int) -> list[Deployment]:
-        question, found = self._question, list[Deployment]()
-        shared = [
-            shape
+    def promise(self, deployment: Deployment) -> tuple[bool, float]:
+        prefill, decode = (self._work[deployment.topology.parallel(role)] for role in ("prefill", "decode"))
+        return prefill.meets_ttft and decode.meets_itl, self.capacity(deployment)[0]
+
+    def one_pool(self, gpus: int) -> list[Deployment]:
+        """In auto mode, for each of the most promising shapes."""
+        question = self._question
+        found = [
+            Deployment(
+                TopologyConfig(workers=gpus // shape.ranks).with_shapes(shape, shape), question.engine_config
+            )
             for shape in question.decode_shapes
             if shape in question.prefill_shapes and shape.ranks <= gpus
         ]
-        for shape in () if question.prefill_workers or question.decode_workers else shared:
-            topology = TopologyConfig(
-                "auto",
-                workers=gpus // shape.ranks,
-                tensor_parallel_size=shape.tensor,
-                pipeline_parallel_size=shape.pipeline,
-            )
+        return sorted(found, key=self.promise, reverse=True)[:_MAX_SHAPES]
+
+    def two_pools(self, gpus: int) -> list[Deployment]:
+        """With a choice of shapes: each pair's most promising split, for the most promising pairs."""
+        question = self._question
+        pairs = [
+            self._splits(gpus, *pair) for pair in product(question.prefill_shapes, question.decode_shapes)
+        ]
+        if len(pairs) == 1:
+            return pairs[0]
+        best_splits = [max(splits, key=self.capacity) for splits in pairs if splits]
+        return sorted(best_splits, key=self.promise, reverse=True)[:_MAX_PAIRS]
+
+    def of(self, gpus: int) -> list[Deployment]:
+        question, found = self._question, list[Deployment]()
+        shared = [] if question.prefill_workers or question.decode_workers else self.one_pool(gpus)
+        for topology in (each.topology for each in shared):
+            shape = topology.parallel("decode")
             if question.mode == "auto" and gpus >= 2 * shape.ranks:
                 found.append(Deployment(topology, question.engine_config))
             if question.mode != "disaggregated":
@@ -93,14 +128,7 @@ class Layouts:
                     for each in variants or [question.engine_config]
                 ]
         if question.mode != "colocated":
-            pairs = [
-                self._pools(gpus, *pair) for pair in product(question.prefill_shapes, question.decode_shapes)
-            ]
-            if len(pairs) == 1:
-                found += pairs[0]
-            else:  # Each pair's most promising split, for the most promising pairs.
-                best_splits = [max(splits, key=self.capacity) for splits in pairs if splits]
-                found += sorted(best_splits, key=self.capacity)[-_MAX_PAIRS:]
+            found += self.two_pools(gpus)
         return [replace(each, early_refusal=question.early_refusal) for each in found]
 
     def _budgets(self, profile: Profile) -> list[int]:
@@ -114,7 +142,7 @@ class Layouts:
         distinct = budgets[: 1 + sum(each < fillable for each in budgets)]
         return [each for each in distinct if each >= (engine_config.max_num_seqs or 0)]
 
-    def _pools(self, gpus: int, prefill_shape: Parallel, decode_shape: Parallel) -> list[Deployment]:
+    def _splits(self, gpus: int, prefill_shape: Parallel, decode_shape: Parallel) -> list[Deployment]:
         """Every split of the GPUs into pools. Of many, those near where the pools' work balances."""
         question, most = self._question, (gpus - decode_shape.ranks) // prefill_shape.ranks
         splits = list(range(1, most + 1))
@@ -133,13 +161,7 @@ class Layouts:
             splits = sorted(
                 {min(most, max(1, round(gpus / prefill_shape.ranks * each / (1 + each)))) for each in odds}
             )
-        shapes = TopologyConfig(
-            "disaggregated",
-            prefill_tensor_parallel_size=prefill_shape.tensor,
-            prefill_pipeline_parallel_size=prefill_shape.pipeline,
-            decode_tensor_parallel_size=decode_shape.tensor,
-            decode_pipeline_parallel_size=decode_shape.pipeline,
-        )
+        shapes = TopologyConfig("disaggregated").with_shapes(prefill_shape, decode_shape)
         sizes = [
             (prefill, (gpus - prefill * prefill_shape.ranks) // decode_shape.ranks)
             for prefill in splits

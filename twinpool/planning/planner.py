@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from twinpool.bench.goodput import crossing, highest_rate
-from twinpool.bench.report import ATTAINMENT, Summary
+from twinpool.bench.report import Summary
 from twinpool.planning.layouts import Layouts
 from twinpool.planning.question import Question
 from twinpool.planning.simulation.deployment import Deployment
@@ -18,6 +18,7 @@ from twinpool.planning.simulation.deployment import Deployment
 log = logging.getLogger("twinpool")
 
 PRECISION = 0.04
+_TIED_ATTAINMENT = 0.005
 MAX_GPUS = 1024
 # The first estimate of goodput, as a fraction of the rough capacity, by whether early refusal is on.
 _USUAL_FRACTION = {False: 0.8, True: 1.2}
@@ -36,6 +37,11 @@ class Candidate:
         ttft = self.summary.ttft_ms
         return self.goodput_rps or 0, self.summary.attainment, -ttft.p90 if ttft else -math.inf
 
+    def is_tied_with(self, best: "Candidate") -> bool:
+        if best.goodput_rps:
+            return (self.goodput_rps or 0) * (1 + PRECISION) > best.goodput_rps
+        return self.summary.attainment > best.summary.attainment - _TIED_ATTAINMENT
+
 
 class Planner:
     """Each run is of the whole workload: a thinned one has shorter peaks, and overstates goodput."""
@@ -52,7 +58,7 @@ class Planner:
             pool.shutdown(cancel_futures=True)
 
     def rank(self, question: Question, gpus: int, rate_rps: float | None = None) -> list[Candidate]:
-        """The layouts, best first. With a rate, each layout is run at it, with no search."""
+        """The layouts, best first; the simplest wins a tie. Given a rate, each is only run at it."""
 
         def evaluate(deployment: Deployment) -> Candidate:
             if rate_rps:
@@ -67,7 +73,11 @@ class Planner:
         for each in self._searches.map(evaluate, ordered):
             candidates.append(each)
             log.info("simulated %d of %d layouts: %s", len(candidates), len(ordered), each.deployment.name)
-        return sorted(candidates, key=lambda candidate: candidate.merit, reverse=True)
+        candidates.sort(key=lambda candidate: candidate.merit, reverse=True)
+        if tied := [each for each in candidates if each.is_tied_with(candidates[0])]:
+            simplest = min(tied, key=lambda each: each.deployment.complexity)
+            candidates.sort(key=lambda each: each is not simplest)
+        return candidates
 
     def curves(
         self, question: Question, candidates: list[Candidate], fractions: Sequence[float]
@@ -96,7 +106,8 @@ class Planner:
             def attempt(deployment: Deployment) -> None:
                 if (
                     not found
-                    and self._run(question, deployment, rate_rps, give_up=True).attainment >= ATTAINMENT
+                    and self._run(question, deployment, rate_rps, give_up=True).attainment
+                    >= question.slos.attainment
                 ):
                     found.append(deployment)
 
@@ -125,7 +136,7 @@ class Planner:
 
         def meets(rate_rps: float) -> bool:
             runs[rate_rps] = self._run(question, deployment, rate_rps, give_up=True)
-            return runs[rate_rps].attainment >= ATTAINMENT
+            return runs[rate_rps].attainment >= question.slos.attainment
 
         fraction = self._fractions.get(bottleneck)
         estimate = capacity * (fraction * (1 + PRECISION) if fraction else _USUAL_FRACTION[False])
@@ -142,7 +153,7 @@ class Planner:
 
         def surplus(rate_rps: float) -> float:
             runs[rate_rps] = self._run(question, deployment, rate_rps)
-            return runs[rate_rps].attainment - ATTAINMENT
+            return runs[rate_rps].attainment - question.slos.attainment
 
         estimate = capacity * self._fractions.get(bottleneck, _USUAL_FRACTION[True])
         goodput_rps, self._slope = crossing(

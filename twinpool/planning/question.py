@@ -15,7 +15,7 @@ from engine.errors import SetupError, ShortOfMemoryError
 from engine.models.spec import ModelSpec
 from twinpool.bench.report import Slos, Summary
 from twinpool.bench.workload import Workload, one_after_another
-from twinpool.planning.profiles.hardware import GPUS_PER_NODE
+from twinpool.planning.prices.gpus import GPUS_PER_NODE
 from twinpool.planning.profiles.profile import Profile
 from twinpool.planning.simulation.activity import Activity
 from twinpool.planning.simulation.deployment import Deployment, limits_of
@@ -28,6 +28,11 @@ SHORTEST_RUN_S, SHORTEST_RUN_TTFT_SLOS, SHORTEST_RUN_LIFETIMES = 30.0, 20, 2
 WARM_UP_LIFETIMES = 1.5
 _HOPELESS_LOAD = 3  # Times a layout's rough capacity.
 _SLICES = 200
+_SHAPES = [
+    *(Parallel(tensor, stages) for stages in (1, 2, 4) for tensor in range(1, GPUS_PER_NODE + 1)),
+    *(Parallel(tensor, stages, expert=True) for stages in (1, 2) for tensor in (2, 4, 8)),
+    *(Parallel(tensor, expert=True, data=True) for tensor in (2, 4, 8, 16, 32, 64)),
+]
 
 
 @dataclass(frozen=True)
@@ -122,9 +127,7 @@ class Question:
         with suppress(ShortOfMemoryError):
             return replace(self, profiles={WHOLE: profile_if_it_fits(WHOLE)})
         profiles = {}
-        for shape in (
-            Parallel(tensor, stages) for stages in (1, 2, 4) for tensor in range(1, GPUS_PER_NODE + 1)
-        ):
+        for shape in _SHAPES:
             with suppress(SetupError):
                 shape.check(spec)
                 profiles[shape] = profile_if_it_fits(shape)
@@ -132,8 +135,8 @@ class Question:
             raise ShortOfMemoryError(
                 "the model and its context fit no worker of up to 4 stages; give the parallel sizes"
             )
-        fewest_stages = min(shape.pipeline for shape in profiles)
-        for_decode = tuple(shape for shape in profiles if shape.pipeline == fewest_stages)
+        fewest_stages = min((shape.pipeline for shape in profiles if not shape.data), default=1)
+        for_decode = tuple(shape for shape in profiles if shape.pipeline <= fewest_stages)
         for_prefill = tuple(
             shape for shape in profiles if shape in for_decode or shape.ranks <= GPUS_PER_NODE
         )

@@ -61,7 +61,8 @@ def capacity(
         return summary
 
     start, stride = (estimate, 1) if estimate else (_estimate(question, deployment, sessions), 3)
-    most, summary = best_of(most_sessions(run, start, PRECISION, stride))
+    attainment = question.slos.attainment
+    most, summary = best_of(most_sessions(run, start, PRECISION, stride, attainment), attainment)
     return SessionCapacity(deployment, most, summary, hits[most or min(hits)])
 
 
@@ -72,14 +73,11 @@ def rank(
     topologies = [topology]
     if not topology.count:
         topologies = [
-            replace(
-                topology,
-                workers=gpus // each.ranks,
-                tensor_parallel_size=each.tensor,
-                pipeline_parallel_size=each.pipeline,
-            )
+            replace(topology.with_shapes(each, each), workers=gpus // each.ranks)
             for each in question.decode_shapes
+            # Data-parallel ranks have no tiers, which are what sessions need most.
             if gpus // each.ranks > (topology.mode == "disaggregated")
+            and (not each.data or len(question.decode_shapes) == 1)
         ]
     if not topologies:
         raise SetupError(f"{gpus} GPU(s) cannot be divided into those workers")

@@ -89,7 +89,8 @@ def of_plan(answer: Answer, planner: Planner, model: str = "") -> Page:
     curves = planner.curves(question, [each for each, _ in leaders.values()], _MULTIPLES_OF_GOODPUT)
     charts = [
         _attainment(
-            [(run.group, run.name, runs) for (_, run), runs in zip(leaders.values(), curves, strict=True)]
+            [(run.group, run.name, runs) for (_, run), runs in zip(leaders.values(), curves, strict=True)],
+            question.slos.attainment,
         ),
         _trade_off(every, question.slos),
         *_distributions(
@@ -103,7 +104,12 @@ def of_plan(answer: Answer, planner: Planner, model: str = "") -> Page:
     header, *rows = answer.rows()
     return Page(
         "plan",
-        [f"Model: {model}, on {answer.gpus} GPU(s).", *answer.premises(), *answer.note_lines()],
+        [
+            f"Model: {model}, on {answer.gpus} GPU(s).",
+            *answer.premises(),
+            *answer.note_lines(),
+            answer.sentence,
+        ],
         [header, *([name, *row[1:]] for name, row in zip(names, rows, strict=True))],
         charts,
         question.activity(candidates[0].deployment, candidates[0].rate_rps),
@@ -206,14 +212,14 @@ def _trade_off(runs: Sequence[_Run], slos: Slos, percent: int = 90) -> Chart:
     )
 
 
-def _attainment(curves: list[tuple[str, str, dict[float, Summary]]]) -> Chart:
+def _attainment(curves: list[tuple[str, str, dict[float, Summary]]], wanted: float = ATTAINMENT) -> Chart:
     """Each curve has its group, its name and its runs by rate."""
     series = [
         Series(name, [(rate, 100 * runs[rate].attainment) for rate in sorted(runs)], dots=True, group=group)
         for group, name, runs in curves
     ]
     labels = ("requests a second", "% that met the SLOs")
-    return Chart.of("Attainment against rate", series, labels, (None, 100 * ATTAINMENT))
+    return Chart.of("Attainment against rate", series, labels, (None, 100 * wanted))
 
 
 def _requests_over_time(run: _Run) -> Chart:

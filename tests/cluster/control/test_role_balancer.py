@@ -9,11 +9,12 @@ from cluster.topology import TopologyConfig
 from engine.models.config import built_in_spec
 from twinpool.bench.report import Slos
 from twinpool.bench.workload import Item, Workload
-from twinpool.planning.profiles.hardware import from_data_sheet
+from twinpool.planning.prices.gpus import GPUS
+from twinpool.planning.profiles.hardware import estimate_profile
 from twinpool.planning.simulation.deployment import Deployment
 from twinpool.planning.simulation.simulator import Simulation
 
-H100 = from_data_sheet(built_in_spec("llama-3.1-8b"), "h100", None, 8)
+H100 = estimate_profile(built_in_spec("llama-3.1-8b"), GPUS["h100"])
 
 
 def steady(start_s, end_s, rate, inputs, outputs):

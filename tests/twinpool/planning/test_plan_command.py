@@ -14,7 +14,8 @@ from twinpool import cli
 from twinpool.bench.report import Slos
 from twinpool.bench.workload import of_lengths
 from twinpool.planning import planner
-from twinpool.planning.profiles.hardware import from_data_sheet
+from twinpool.planning.prices.gpus import GPUS
+from twinpool.planning.profiles.hardware import estimate_profile
 from twinpool.planning.question import Question
 from twinpool.planning.simulation.deployment import Deployment
 from twinpool.settings.sources import load_settings
@@ -143,7 +144,7 @@ def test_it_says_when_one_front_end_is_not_enough_and_when_nothing_will_do(plan,
 
 
 def test_a_short_workload_is_repeated_and_so_has_a_finite_goodput():
-    profile = from_data_sheet(built_in_spec("llama-3.1-8b"), "h100", None, 1)
+    profile = estimate_profile(built_in_spec("llama-3.1-8b"), GPUS["h100"])
     workload = of_lengths("2000", "2", 5, 0).with_random_arrivals(0, 0)
     question = Question(
         {profile.parallel: profile},

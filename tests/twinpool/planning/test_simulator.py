@@ -12,12 +12,13 @@ from engine.errors import SetupError
 from engine.models.config import built_in_spec
 from twinpool.bench.report import Slos
 from twinpool.bench.workload import Item, Workload, of_lengths
-from twinpool.planning.profiles.hardware import from_data_sheet
+from twinpool.planning.prices.gpus import GPUS
+from twinpool.planning.profiles.hardware import estimate_profile
 from twinpool.planning.profiles.profile import Profile, StepPrices
 from twinpool.planning.simulation.deployment import Deployment
 from twinpool.planning.simulation.simulator import Simulation
 
-H100 = from_data_sheet(built_in_spec("llama-3.1-8b"), "h100", None, 8)
+H100 = estimate_profile(built_in_spec("llama-3.1-8b"), GPUS["h100"])
 ONE, POOLS = TopologyConfig("colocated", workers=1), TopologyConfig("disaggregated", workers=2)
 
 
@@ -28,7 +29,7 @@ def simulate(items, topology=ONE, profile=H100, exact=False, **engine_config):
 
 
 def test_the_data_sheet_counts_narrow_weights_and_kv_at_their_sizes():
-    narrow = from_data_sheet(dataclasses.replace(H100.spec, fp8_kv=True), "h100", None, 8, quantization="fp8")
+    narrow = estimate_profile(dataclasses.replace(H100.spec, fp8_kv=True), GPUS["h100"], quantization="fp8")
     assert narrow.prices.step_s(1, 1, 0, 0) == pytest.approx(8.03e9 / (0.75 * 3350e9) + 0.0005, rel=0.01)
     assert narrow.kv_bytes_per_token == 65536
     assert narrow.kv_tokens == pytest.approx(2 * H100.kv_tokens + 6.98e9 / 65536, rel=0.001)
@@ -39,9 +40,12 @@ def test_the_data_sheet_gives_the_figures_that_arithmetic_does():
     assert H100.prices.step_s(1, 1, 0, 0) == pytest.approx(15.0e9 / (0.75 * 3350e9) + 0.0005, rel=0.01)
     assert H100.prices.step_s(1, 8192, 0, 0) == pytest.approx(8192 * 2 * 6.98e9 / (0.6 * 989e12), rel=0.02)
     assert H100.kv_bytes_per_token == 131072 and 400_000 < H100.kv_tokens < 450_000
-    assert "not measured" in H100.basis and "infiniband" in from_data_sheet(H100.spec, "h100", None, 16).basis
+    assert (
+        "not measured" in H100.basis
+        and "infiniband" in estimate_profile(H100.spec, GPUS["h100"], "infiniband").basis
+    )
     with pytest.raises(SetupError, match="131 GiB of weights"):
-        from_data_sheet(built_in_spec("llama-3.1-70b"), "h100", None, 8)
+        estimate_profile(built_in_spec("llama-3.1-70b"), GPUS["h100"])
 
 
 def test_a_lone_request_takes_what_its_steps_cost_and_a_slow_link_delays_its_second_token():
@@ -100,7 +104,7 @@ def test_more_parts_shorten_a_step_and_more_stages_a_long_prompt():
         topology = TopologyConfig(
             "colocated", workers=1, tensor_parallel_size=tensor, pipeline_parallel_size=pipeline
         )
-        profile = from_data_sheet(H100.spec, "h100", None, 8, topology.parallel("decode"))
+        profile = estimate_profile(H100.spec, GPUS["h100"], None, topology.parallel("decode"))
         summary = simulate([Item(0, 40_000, 5)], topology, profile)[1]
         return summary.ttft_ms.p50, summary.itl_ms.p50
 

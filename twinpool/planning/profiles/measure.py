@@ -32,6 +32,8 @@ _ROUNDS = 2  # Each phase is run this many times, so that a drift in speed does 
 def measure(settings: Settings, seconds: float) -> Profile:
     if settings.part(TopologyConfig).shapes_differ:
         raise SetupError("a profile is of one shape of worker; give the same parallel sizes for both pools")
+    if settings.part(TopologyConfig).parallel("decode").data:
+        raise SetupError("a worker with --enable-dp-attention cannot be profiled; use `plan --hardware`")
     settings = settings.model_copy(update=OWN_USE)
     with open_runtime(settings) as runtime:
         return with_link_speed(asyncio.run(_time_steps(runtime, settings, seconds)))

@@ -23,6 +23,8 @@ from twinpool.planning.profiles.profile_file import (
 
 _NOISE_POINTS = 50
 
+Load = tuple[int, int, int, float]  # Sequences, tokens, tokens of context and query-key pairs.
+
 
 @dataclass(frozen=True)
 class StepPrices:
@@ -37,14 +39,31 @@ class StepPrices:
     sequence_s: float
     context_s: float
     pair_s: float
+    # A measured profile has none of the rest. The output layer has a curve too, by the number of sequences,
+    head_seconds: tuple[float, ...] = ()
+    # the layers with a sliding window see no further than it,
+    window: int = 0
+    window_context_s: float = 0.0
+    window_pair_s: float = 0.0
+    # and a step lasts at least as long as the host takes to prepare the next.
+    host_s: float = 0.0
+    host_sequence_s: float = 0.0
 
-    def step_s(self, sequences: int, tokens: int, context_tokens: int, pairs: float) -> float:
-        at = min(max(1, bisect_left(self.tokens, tokens)), len(self.tokens) - 1)
-        low, low_s = self.tokens[at - 1], self.seconds[at - 1]
-        products_s = low_s + (self.seconds[at] - low_s) * (tokens - low) / (self.tokens[at] - low)
-        return (
-            products_s + self.sequence_s * sequences + self.context_s * context_tokens + self.pair_s * pairs
-        )
+    def along(self, curve: tuple[float, ...], size: int) -> float:
+        at = min(max(1, bisect_left(self.tokens, size)), len(self.tokens) - 1)
+        low, low_s = self.tokens[at - 1], curve[at - 1]
+        return low_s + (curve[at] - low_s) * (size - low) / (self.tokens[at] - low)
+
+    def step_s(
+        self, sequences: int, tokens: int, context_tokens: int, pairs: float, more_s: float = 0.0
+    ) -> float:
+        more_s += self.sequence_s * sequences + self.context_s * context_tokens + self.pair_s * pairs
+        if self.head_seconds:
+            more_s += self.along(self.head_seconds, sequences)
+        if window := self.window:
+            more_s += self.window_context_s * min(context_tokens, sequences * window)
+            more_s += self.window_pair_s * min(pairs, tokens * window)
+        return max(self.along(self.seconds, tokens) + more_s, self.host_s + self.host_sequence_s * sequences)
 
     def of(self, step: StepTimed) -> float:
         return self.step_s(step.sequences, step.tokens, step.context_tokens, step.pairs)
@@ -92,6 +111,17 @@ class Profile:
     request_s: float  # What the front end adds to TTFT.
     link_bytes_per_s: float  # Of one rank.
     parallel: Parallel = WHOLE
+    # With data-parallel attention, `kv_tokens`, `prices` and `cost_model` are one rank's, while all have as
+    # much to do. These are the prices of a rank's own work, and of the work that all do together.
+    rank_prices: tuple[StepPrices, StepPrices] | None = None
+
+    def step_s(self, loads: list[Load]) -> float:
+        """Given each data-parallel rank's load."""
+        if not self.rank_prices:
+            return self.prices.step_s(*loads[0])
+        own, shared = self.rank_prices
+        sequences, tokens = sum(load[0] for load in loads), sum(load[1] for load in loads)
+        return shared.step_s(sequences, tokens, 0, 0, max(own.step_s(*load) for load in loads))
 
     def fits(self, spec: ModelSpec) -> bool:
         """Whether that model's steps cost the same, as those of a fine-tune or a longer context do."""
@@ -117,7 +147,9 @@ class Profile:
             belief=StoredCostModel.of(self.cost_model),
             request_s=self.request_s,
             link_bytes_per_s=self.link_bytes_per_s,
-            parallel=StoredParallel(tensor=self.parallel.tensor, pipeline=self.parallel.pipeline),
+            parallel=StoredParallel(
+                tensor=self.parallel.tensor, pipeline=self.parallel.pipeline, expert=self.parallel.expert
+            ),
         ).text()
 
     @classmethod
@@ -138,7 +170,7 @@ class Profile:
             cost_model=stored.belief.restored(),
             request_s=stored.request_s,
             link_bytes_per_s=stored.link_bytes_per_s,
-            parallel=Parallel(stored.parallel.tensor, stored.parallel.pipeline),
+            parallel=Parallel(stored.parallel.tensor, stored.parallel.pipeline, stored.parallel.expert),
         )
         if not profile._is_plausible():
             raise SetupError(f"{path} has costs that cannot be right; run `twinpool profile` again")

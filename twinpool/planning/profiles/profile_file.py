@@ -167,6 +167,7 @@ class StoredPrices(BaseModel):
 class StoredParallel(BaseModel):
     tensor: int = 1
     pipeline: int = 1
+    expert: bool = False
 
 
 class StoredProfile(BaseModel):

@@ -12,7 +12,7 @@ from cluster.worker.policy import WorkerLimits
 from engine.distributed.parallel import Shard
 from engine.execution.memory import MemoryBudget
 from engine.scheduling.blocks import BLOCK_SIZE
-from twinpool.planning.profiles.hardware import GPUS_PER_NODE
+from twinpool.planning.prices.gpus import GPUS_PER_NODE
 from twinpool.planning.profiles.profile import Profile
 
 
@@ -32,6 +32,18 @@ class Deployment:
             prefill * topology.parallel("prefill").ranks
             + ((topology.count or 1) - prefill) * topology.parallel("decode").ranks
         )
+
+    @property
+    def in_pools(self) -> bool:
+        return self.topology.mode == "disaggregated"
+
+    @property
+    def complexity(self) -> tuple[int, ...]:
+        """What an operator must look after: pools, kinds of parallelism, and knobs."""
+        topology, shape = self.topology, self.topology.parallel("decode")
+        pools = self.in_pools + topology.shapes_differ
+        kinds = shape.data + shape.expert + (shape.pipeline > 1)
+        return pools, kinds, bool(self.engine_config.max_num_batched_tokens)
 
     @property
     def nodes(self) -> list[Node]:
@@ -70,7 +82,7 @@ def limits_of(profile: Profile, engine_config: EngineConfig, role: Role) -> tupl
     states_bytes = 2 * profile.spec.kv_layout.state_groups * state_blocks * block_bytes
     room = MemoryBudget(pool_bytes + states_bytes, 0, 0, 0, 0, 0, utilization=1.0)
     limits = derivation.worker_limits(step, room, block_bytes, state_blocks)
-    if engine_config.kv_offload_gib or engine_config.kv_disk_path:
+    if not profile.parallel.data and (engine_config.kv_offload_gib or engine_config.kv_disk_path):
         rank_block_bytes = (
             block_bytes * Shard(profile.spec, profile.parallel).spec.block_values // profile.spec.block_values
         )

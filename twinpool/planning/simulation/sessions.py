@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from twinpool.bench.report import ATTAINMENT, Summary, Tally
+from twinpool.bench.report import Summary, Tally
 from twinpool.bench.sessions import Sessions, counted_requests, last_request
 from twinpool.bench.workload import Item
 from twinpool.planning.simulation.simulator import Simulation
@@ -30,7 +30,9 @@ class SessionRun:
         simulation.run_while(lambda: bool(cold or simulation.requests_in_flight))
         for client in self._clients:
             self._pause(client)
-        most_misses = (1 - ATTAINMENT) * len(self._counted) + 1e-6 if give_up else math.inf
+        most_misses = (
+            (1 - simulation.tally.slos.attainment) * len(self._counted) + 1e-6 if give_up else math.inf
+        )
 
         def left() -> int:
             return len(self._counted) - simulation.tally.met - simulation.tally.missed

@@ -4,13 +4,11 @@ Only the model and the wires are stood in for: a step takes what the profile say
 its bytes over the link's speed, and a message takes no time.
 """
 
-import heapq
 import math
 import random
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from functools import cache
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
@@ -25,25 +23,23 @@ from cluster.routing.placement import PlacementConfig
 from cluster.routing.router import Router
 from cluster.routing.workers import WorkerState
 from cluster.timeline import Timeline
-from cluster.worker.policy import Input, WorkerPolicy
 from engine.models.adapters.weights import InstallAdapterLayer
 from engine.scheduling.blocks import BLOCK_SIZE
-from engine.scheduling.plan import Plan
-from engine.scheduling.request import Request, Sample, Token
+from engine.scheduling.request import Request, Token
 from engine.scheduling.sequence import Sequence
 from engine.scheduling.tiers.copies import Copy, CopySpeeds, Peer
-from kvtransfer.protocol import MIN_LAYER_PIECES, Connect, Disconnect, LinkUp, Transfer, TransferEnded
-from twinpool.bench.report import ATTAINMENT, Slos, Summary, Tally
+from kvtransfer.protocol import Connect, Disconnect, LinkUp, Transfer
+from twinpool.bench.report import Slos, Summary, Tally
 from twinpool.bench.workload import Item, Workload
 from twinpool.planning.profiles.profile import Profile
 from twinpool.planning.simulation.activity import Activity
+from twinpool.planning.simulation.clock import Clock
 from twinpool.planning.simulation.copies import SimulatedCopies
 from twinpool.planning.simulation.deployment import Deployment, limits_of
-from twinpool.planning.simulation.fast_forward import FastForwardDecodeRole
+from twinpool.planning.simulation.links import SimulatedLinks
+from twinpool.planning.simulation.worker import SimulatedWorker, Surroundings
 
-_SAMPLE = Sample(0)
 _ONLY_SHOWN = (Status, PrefillStarted)  # The router decides nothing by them.
-_QUICK, _LEARN_EVERY_STEPS = 0.7, 16
 _BLOCKS_PER_REQUEST = 10  # At least, on average. Long requests get larger blocks, which are quicker to count.
 _VERY_LONG = 50_000
 _TICK_S, _CONNECT_S = 0.25, 1.0  # The latter for a link that is made after the start.
@@ -59,21 +55,6 @@ class _Client:
     late_tokens: int = 0
     counted: bool = True  # Not if it came to warm the cluster up.
     on_end: Callable[[], None] | None = None
-
-
-@dataclass(eq=False)
-class _Worker:
-    state: WorkerState
-    policy: WorkerPolicy
-    decode: FastForwardDecodeRole
-    profile: Profile
-    streams_s: Callable[[int], float]  # A step of decodes, without their contexts.
-    stages_free_s: list[float]
-    steps: int = 0  # Under way.
-    late_steps: int = 0
-    alarm_s: float | None = None
-    port_free_s: float = 0.0
-    transfers: dict[int, deque[tuple[Transfer, float]]] = field(default_factory=dict)  # By link.
 
 
 class Simulation:
@@ -92,19 +73,15 @@ class Simulation:
         prefill_profile: Profile | None = None,
         activity: Activity | None = None,
     ) -> None:
-        self._activity = activity
-        self._profile, self._items, self._exact = profile, workload.items, exact
-        self._router, self.tally, self._rng = Router(), Tally(slos), random.Random(0)
-        self.now_s, self._order = 0.0, count()
-        self._agenda: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
+        self._profile, self._items = profile, workload.items
+        self._router, self.tally, self._clock, self._texts = Router(), Tally(slos), Clock(), count()
         self._clients: dict[int, _Client] = {}  # By handle.
-        self._workers: dict[str, _Worker] = {}
-        self._stirred: dict[_Worker, None] = {}
-        self._shares_text = any(item.block_ids for item in workload.items)
-        self._max_model_len, self._quick_s = (
-            math.inf,
-            _QUICK * (deployment.engine_config.itl_slo_ms or 0) / 1000,
+        self._workers: dict[str, SimulatedWorker] = {}
+        self._world = Surroundings(
+            self._clock, random.Random(0), activity, {}, exact, self._set_aside, self._stepped, self._woken
         )
+        self._shares_text = any(item.block_ids for item in workload.items)
+        self._max_model_len = math.inf
         mean_tokens = sum(workload.mean_tokens)
         coarse = (
             not exact
@@ -113,6 +90,7 @@ class Simulation:
         )
         doublings = int(math.log2(max(1, mean_tokens / _BLOCKS_PER_REQUEST / BLOCK_SIZE))) * coarse
         self._block_size = min(BLOCK_SIZE << doublings, 256 if mean_tokens < _VERY_LONG else 512)
+        self._links = SimulatedLinks(self._clock, profile, self._block_size)
         self._copies, self._free_copies = SimulatedCopies(), deployment.free_copies
         layout = plan_layout(deployment.topology, deployment.nodes, fill=False)
         self._router.placer.config = PlacementConfig(
@@ -131,9 +109,9 @@ class Simulation:
                 (slot.initial_role == "prefill" and prefill_profile) or profile,
             )
         self._settle()
+        self._clock.at(0.0, self._tick)
         self._run_until(0.0)
         self._connect_s = _CONNECT_S
-        self._at(0.0, self._tick)
 
     def run(self, stretch: float = 1.0, give_up: bool = False, warm_up: int = 0) -> Summary:
         """Arrivals are `stretch` times as far apart. With `give_up`, it stops once too many have missed.
@@ -145,7 +123,7 @@ class Simulation:
         for client in self._clients.values():
             client.counted = False
         items, self.tally = self._items[warm_up:], Tally(self.tally.slos)
-        most_misses = (1 - ATTAINMENT) * len(items) + 1e-6 if give_up else math.inf
+        most_misses = (1 - self.tally.slos.attainment) * len(items) + 1e-6 if give_up else math.inf
         for item in items:
             self._arrive_at(stretch * item.arrival_s, item)
             if self.tally.missed > most_misses:
@@ -158,6 +136,10 @@ class Simulation:
     # For a closed loop
 
     @property
+    def now_s(self) -> float:
+        return self._clock.now_s
+
+    @property
     def workers(self) -> int:
         return len(self._workers)
 
@@ -167,16 +149,15 @@ class Simulation:
 
     @property
     def hit_tokens(self) -> Counter[str]:
-        return sum(
-            (Counter(worker.policy.scheduler.hit_tokens) for worker in self._workers.values()), Counter[str]()
-        )
+        ranks = (rank for worker in self._workers.values() for rank in worker.ranks)
+        return sum((Counter(rank.scheduler.hit_tokens) for rank in ranks), Counter[str]())
 
     def after(self, seconds: float, action: Callable[..., None], *arguments: Any) -> None:
-        self._at(self.now_s + seconds, action, *arguments)
+        self._clock.at(self.now_s + seconds, action, *arguments)
 
     def run_while(self, condition: Callable[[], bool]) -> None:
         while condition():
-            self._run_until(self._agenda[0][0])
+            self._run_until(self._clock.next_s)
 
     def send(
         self,
@@ -209,37 +190,27 @@ class Simulation:
         tiers = limits.tiers if pool.prefix_caching else None
         tiers = replace(tiers, speeds=CopySpeeds()) if tiers and self._free_copies else tiers
         tiers = tiers and tiers.with_larger_blocks(self._block_size // BLOCK_SIZE)
-        policy = WorkerPolicy(
-            role, replace(limits, pool=pool, tiers=tiers), profile.cost_model, FastForwardDecodeRole
+        worker = SimulatedWorker(
+            slot.worker_id, role, replace(limits, pool=pool, tiers=tiers), profile, self._world
         )
-        assert isinstance(policy.decode, FastForwardDecodeRole)
-        ready = Ready(pool.kv_blocks, longest, "", 0, "", policy.capacity, links)
-        if policy.scheduler.tiers:
-            self._copies.stores[slot.worker_id] = policy.scheduler.tiers
-            ready = replace(
-                ready, peer=Peer((slot.worker_id,), (), profile.parallel), parallel=profile.parallel
-            )
-        state = WorkerState(slot.worker_id, slot.initial_role, ready, slot.node.id if slot.node else "")
-        streams_s = cache(lambda streams: profile.prices.step_s(streams, streams, 0, 0))
-        worker = self._workers[state.id] = _Worker(
-            state, policy, policy.decode, profile, streams_s, [0.0] * profile.parallel.pipeline
+        self._workers[worker.id] = worker
+        ready = Ready(len(worker.ranks) * pool.kv_blocks, longest, "", 0, "", worker.policy.capacity, links)
+        if store := worker.ranks[0].scheduler.tiers:
+            self._copies.stores[worker.id] = store
+            ready = replace(ready, peer=Peer((worker.id,), (), profile.parallel), parallel=profile.parallel)
+        self._router.add_worker(
+            WorkerState(worker.id, slot.initial_role, ready, slot.node.id if slot.node else "")
         )
-        policy.decode.on_wake = lambda sequence, tokens: self._woken(worker, sequence, tokens)
-        self._router.add_worker(state)
-        if self._activity:
-            self._activity.add_worker(state.id)
+        if self._world.activity:
+            self._world.activity.add_worker(worker.id)
 
     # Time
 
-    def _at(self, when_s: float, action: Callable[..., None], *arguments: Any) -> None:
-        heapq.heappush(self._agenda, (when_s, next(self._order), action, arguments))
-
     def _run_until(self, end_s: float) -> None:
-        agenda = self._agenda
-        while agenda and agenda[0][0] <= end_s and (self._clients or end_s < math.inf):
-            self.now_s, _, action, arguments = heapq.heappop(agenda)
-            action(*arguments)
-            if self._stirred:
+        clock, stirred = self._clock, self._world.stirred
+        while clock.next_s <= end_s and (self._clients or end_s < math.inf):
+            clock.run_next()
+            if stirred:
                 self._settle()
 
     def _tick(self) -> None:
@@ -247,7 +218,7 @@ class Simulation:
             self.balancer.tick(self.now_s)
         self._router.tick(self.now_s)
         self._settle()
-        self._at(self.now_s + _TICK_S, self._tick)
+        self._clock.at(self.now_s + _TICK_S, self._tick)
 
     def _settle(self) -> None:
         """Passes messages until none is left, and starts a step wherever there is work and none runs."""
@@ -257,19 +228,18 @@ class Simulation:
                     self._command(self._workers[effect.worker_id], effect.command)
                 elif isinstance(effect, Deliver) and isinstance(effect.item, Token):
                     self._deliver(effect.handle, effect.item)
-            if not self._stirred:
+            if not (stirred := list(self._world.stirred)):
                 return
-            stirred, self._stirred = self._stirred, {}
+            self._world.stirred.clear()
             for worker in stirred:
-                for _ in range(len(worker.stages_free_s) - worker.steps):
-                    self._start_step(worker)
+                worker.start_steps()
                 self._flush(worker)
 
     # Clients
 
     def _arrive_at(self, when_s: float, item: Item) -> None:
         self._run_until(when_s)
-        self.now_s = when_s
+        self._clock.now_s = when_s
         self.send(item)
 
     def _submit(self, client: _Client, may_refuse: bool) -> str | None:
@@ -280,7 +250,7 @@ class Simulation:
         prompt = (
             np.array(item.block_ids, object).repeat(item.block_lengths()).tolist() if item.block_ids else []
         )
-        prompt += [_OWN_TOKENS + next(self._order) % _OWN_TOKENS] * (item.input_tokens - len(prompt))
+        prompt += [_OWN_TOKENS + next(self._texts) % _OWN_TOKENS] * (item.input_tokens - len(prompt))
         request = Request(tuple(prompt), item.output_tokens, session=item.session.encode())
         placement = self._router.placer.choose(request)
         if self._refusing and may_refuse and placement and placement.too_late:
@@ -306,128 +276,39 @@ class Simulation:
 
     # Workers
 
-    def _command(self, worker: _Worker, command: Command) -> None:
+    def _command(self, worker: SimulatedWorker, command: Command) -> None:
         if isinstance(command, Connect):
             up_s = self.now_s + self._connect_s
-            self._at(up_s, self._router.handle, worker.state.id, LinkUp(command.link_id), up_s)
+            self._clock.at(up_s, self._router.handle, worker.id, LinkUp(command.link_id), up_s)
         elif not isinstance(command, Disconnect | Heartbeat | LeaderAddress | InstallAdapterLayer):
-            self._tell(worker, command)
+            worker.tell(command)
 
-    def _tell(self, worker: _Worker, message: Input) -> None:
-        worker.policy.handle(message, self.now_s)
-        self._stirred[worker] = None
-
-    def _flush(self, worker: _Worker) -> None:
+    def _flush(self, worker: SimulatedWorker) -> None:
         for item in worker.policy.take_outbox():
             if isinstance(item, Transfer):
-                self._transfer(worker, item)
+                link = self._router.links.get(item.link_id)
+                assert link, "no link is cut in a simulation"
+                start = self._links.send if worker.id == link.sender else self._links.receive
+                start(self._workers[link.sender], self._workers[link.receiver], item)
             elif isinstance(item, Copy):
-                ends_s, ended = self._copies.start(worker.state.id, item, self.now_s)
-                self._at(ends_s, self._tell, worker, ended)
+                ends_s, ended = self._copies.start(worker.id, item, self.now_s)
+                self._clock.at(ends_s, worker.tell, ended)
             elif not isinstance(item, _ONLY_SHOWN):
-                self._router.handle(worker.state.id, item, self.now_s)
+                self._router.handle(worker.id, item, self._clock.now_s)
 
-    def _start_step(self, worker: _Worker) -> None:
-        policy, decode = worker.policy, worker.decode
-        if self._coast_on(worker):
-            return
-        plan = policy.plan(self.now_s)
-        sequences = tokens = len(decode.fast_forwarding)
-        if not plan and not sequences:
-            if (deadline_s := policy.next_deadline_s) and (
-                worker.alarm_s is None or deadline_s < worker.alarm_s
-            ):
-                worker.alarm_s = deadline_s
-                self._at(deadline_s, self._alarm, worker)
-            return
-        context, pairs = decode.context_tokens, float(decode.context_tokens)
-        for chunk in plan:
-            size = len(chunk.token_ids)
-            tokens, context = tokens + size, context + chunk.position + size
-            pairs += size * (chunk.position + (size + 1) / 2)
-        self._run_step(
-            worker, plan, worker.profile.prices.step_s(sequences + len(plan), tokens, context, pairs)
-        )
+    # Streams that are fast-forwarded
 
-    def _coast_on(self, worker: _Worker) -> bool:
-        decode = worker.decode
-        if not (worker.policy.prefill.is_idle and decode.continue_fast_forward()):
-            return False
-        prices = worker.profile.prices
-        self._run_step(
-            worker,
-            [],
-            worker.streams_s(len(decode.fast_forwarding))
-            + (prices.context_s + prices.pair_s) * decode.context_tokens,
-        )
-        return True
+    def _set_aside(self, worker: SimulatedWorker, sequence: Sequence) -> None:
+        self._clients[sequence.request.arrival].late_tokens -= worker.late_steps
 
-    def _run_step(self, worker: _Worker, plan: Plan, step_s: float) -> None:
-        if self._profile.measured:
-            step_s *= self._rng.choice(self._profile.noise)
-        ends_s, free_s = self.now_s, worker.stages_free_s
-        for stage in range(len(free_s)):
-            free_s[stage] = ends_s = max(ends_s, free_s[stage]) + step_s / len(free_s)
-        if self._activity:
-            stage_s, has_prefill = step_s / len(free_s), any(len(chunk.token_ids) > 1 for chunk in plan)
-            self._activity.add_step(worker.state.id, ends_s - stage_s, stage_s, has_prefill)
-        worker.steps += 1
-        worker.decode.step += 1
-        heapq.heappush(self._agenda, (ends_s, next(self._order), self._end_step, (worker, plan, step_s)))
+    def _stepped(self, worker: SimulatedWorker, step_s: float, streams: int) -> None:
+        worker.late_steps += self.tally.add_itl(step_s, streams)
+        self._router.workers[worker.id].load_tokens += streams
 
-    def _end_step(self, worker: _Worker, plan: Plan, step_s: float) -> None:
-        policy, decode = worker.policy, worker.decode
-        worker.steps -= 1
-        if streams := len(decode.fast_forwarding):
-            worker.late_steps += self.tally.add_itl(step_s, streams)
-            worker.state.load_tokens += streams
-        if not plan:
-            # Far under the ITL SLO, a step's time tells the worker little that the last one's did not.
-            if step_s > self._quick_s or not decode.step % _LEARN_EVERY_STEPS:
-                policy.scheduler.budget.open(streams, decode.context_tokens)
-                policy.learn_from(policy.scheduler.budget.spent(), step_s)
-            if not self._coast_on(worker):
-                self._stirred[worker] = None
-            return
-        sampled = {chunk.request_id for chunk in plan if chunk.sampling}
-        policy.commit([_SAMPLE] * len(sampled), step_s, self.now_s)
-        for sequence in [each for each in decode.running if each.id in sampled]:
-            if not self._exact and len(worker.stages_free_s) == 1 and decode.fast_forward(sequence):
-                self._clients[sequence.request.arrival].late_tokens -= worker.late_steps
-        self._stirred[worker] = None
-
-    def _woken(self, worker: _Worker, sequence: Sequence, tokens: int) -> None:
+    def _woken(self, worker: SimulatedWorker, sequence: Sequence, tokens: int) -> None:
         client = self._clients[sequence.request.arrival]
         client.late_tokens += worker.late_steps
         if tokens:  # The last of them came with the step that has just ended.
             client.last_token_s = self.now_s
-        worker.state.load_tokens -= tokens
+        self._router.workers[worker.id].load_tokens -= tokens
         self._router.count_tokens(sequence.id, tokens)
-
-    def _alarm(self, worker: _Worker) -> None:
-        worker.alarm_s, self._stirred[worker] = None, None
-
-    # Links
-
-    def _transfer(self, worker: _Worker, transfer: Transfer) -> None:
-        link = self._router.links.get(transfer.link_id)
-        assert link, "no link is cut in a simulation"
-        sender = self._workers[link.sender]
-        queue = sender.transfers.setdefault(link.id, deque())
-        if worker is sender:
-            queue.append((transfer, worker.stages_free_s[-1] if transfer.during_step else 0.0))
-            self._tell(self._workers[link.receiver], transfer.announce)
-            return
-        sent, written_s = queue.popleft()
-        tokens = len(sent.blocks) * self._block_size // self._profile.spec.kv_layout.token_groups
-        size_bytes = tokens * self._profile.kv_bytes_per_token
-        routes = min(end.profile.parallel.ranks for end in (sender, worker))
-        moving_s = size_bytes / (routes * self._profile.link_bytes_per_s)
-        for end in (sender, worker):
-            end.port_free_s = max(end.port_free_s, self.now_s) + moving_s
-        ends_s = max(sender.port_free_s, worker.port_free_s, written_s + moving_s / MIN_LAYER_PIECES)
-        self._at(ends_s, self._end_transfer, (sender, worker), TransferEnded(sent.request_id, size_bytes))
-
-    def _end_transfer(self, ends: tuple[_Worker, _Worker], ended: TransferEnded) -> None:
-        for worker in ends:
-            self._tell(worker, ended)
