@@ -53,11 +53,9 @@ def read_tables(wheel: zipfile.ZipFile, gpu: str) -> dict[tuple[str, str], Table
     folder, engines = SOURCES[gpu]
     tables = {}
 
-    def read(kind: str, name: str) -> dict[str, np.ndarray]:
-        path = (
-            f"aiconfigurator_core/systems/data/{folder}/{kind}/{engines.get(kind, VLLM)}/{name}_perf.parquet"
-        )
-        table = pyarrow.parquet.read_table(wheel.open(path)).to_pydict()
+    def read(kind: str, name: str, engine: str = VLLM) -> dict[str, np.ndarray]:
+        path = f"{folder}/{kind}/{engines.get(kind, engine)}/{name}_perf.parquet"
+        table = pyarrow.parquet.read_table(wheel.open(f"aiconfigurator_core/systems/data/{path}")).to_pydict()
         return defaultdict(int, {column: np.array(values) for column, values in table.items()})
 
     def add(operator: str, t: dict, types: str | None, wanted: np.ndarray, *sizes: np.ndarray) -> None:
@@ -66,9 +64,12 @@ def read_tables(wheel: zipfile.ZipFile, gpu: str) -> dict[tuple[str, str], Table
             if (rows := wanted & (names == name) & (t["latency"] > 0)).any():
                 tables[operator, name] = np.stack(sizes, 1).astype(float)[rows], t["latency"][rows] / 1000
 
-    t = read("gemm", "gemm")
-    padded = (t["m"] % 8 == 0) | (4 % t["m"] == 0)  # As the steps that graphs run are.
-    add("product", t, "gemm_dtype", padded & (np.minimum(t["n"], t["k"]) >= 128), t["m"], t["n"], t["k"])
+    # vLLM's products with a scale for each block take 60 to 340 microseconds however small they are.
+    for engine, by_block in ((VLLM, False), ("trtllm/1.3.0rc20", True)):
+        t = read("gemm", "gemm", engine)
+        padded = (t["m"] % 8 == 0) | (4 % t["m"] == 0)  # As the steps that graphs run are.
+        wanted = padded & (np.minimum(t["n"], t["k"]) >= 128) & ((t["gemm_dtype"] == "fp8_block") == by_block)
+        add("product", t, "gemm_dtype", wanted, t["m"], t["n"], t["k"])
     t = read("moe", "moe")
     sizes = (
         t["num_tokens"],
@@ -77,7 +78,10 @@ def read_tables(wheel: zipfile.ZipFile, gpu: str) -> dict[tuple[str, str], Table
         t["topk"],
         t["num_experts"],
     )
-    add("experts", t, "moe_dtype", t["distribution"] == "power_law_1.01", *sizes, t["moe_ep_size"])
+    one_way = (np.minimum(t["moe_tp_size"], t["moe_ep_size"]) == 1) & (t["moe_ep_size"] <= 64)
+    add(
+        "experts", t, "moe_dtype", one_way & (t["distribution"] == "power_law_1.01"), *sizes, t["moe_ep_size"]
+    )
     for kind, operator, heads in (
         ("attention", "attention", ("num_heads", "num_key_value_heads", "head_dim")),
         ("mla", "latent", ("num_heads",)),

@@ -3,6 +3,7 @@
 Any worker can do either phase, so a wrong split costs little, and a role changes only for a reason:
 
 - Prompts arrive that would miss the TTFT SLO beside streams, and meet it on a worker with none.
+- Pools would get more done, since a step's fixed cost leaves little of the ITL SLO for chunks.
 - There are pools, and the prefill pool is too small for all prompts.
 - The streams need the room.
 - The cluster is near its limit, and colocated workers would get more done: a step with both chunks and
@@ -13,6 +14,7 @@ import math
 from collections import deque
 from dataclasses import dataclass
 from operator import attrgetter
+from statistics import fmean
 from typing import NamedTuple
 
 from cluster.protocol.messages import Notice
@@ -21,6 +23,7 @@ from cluster.routing.load import Placement
 from cluster.routing.router import Router
 from cluster.routing.workers import WorkerState
 from cluster.snapshot import RoleChange
+from cluster.throughput import RequestTimes, Traffic
 
 WINDOW_S = 10.0  # Decisions rest on the load of this much time,
 _INTERVAL_S = 0.5  # which is measured in intervals this long.
@@ -42,6 +45,8 @@ _LATE_FRACTION = 0.02  # or when this fraction of arrivals would miss the TTFT S
 _USEFUL_HIT_RATE = 0.1
 _CROWDED_KV = 0.5
 _SHORTEST_STEP_TOKENS = 256
+_BUSY = 0.6  # Throughput matters once colocated workers would have this fraction of the most they can serve.
+_POOLS_PAY = 1.1  # The gain in throughput from which pools are worth their hand-offs and their rigid split.
 
 
 @dataclass(frozen=True)
@@ -131,7 +136,7 @@ class RoleBalancer:
         prefill_workers = sum(worker.role == "prefill" for worker in workers)
         if prefill_workers == len(workers):  # They do both phases until a decode worker is back.
             return
-        proposal = self._propose(len(workers), prefill_workers)
+        proposal = self._for_throughput(workers) or self._propose(len(workers), prefill_workers)
         change = proposal.prefill_workers - prefill_workers
         direction = (change > 0) - (change < 0)
         if direction != self._direction:
@@ -182,6 +187,48 @@ class RoleBalancer:
             prefill_load=_PrefillLoad.of([alone_s for alone_s, _ in sample], scale, elapsed_s),
             slow_prefill_load=_PrefillLoad.of(slow_s, scale, elapsed_s),
         )
+
+    def _for_throughput(self, workers: list[WorkerState]) -> _Proposal | None:
+        """The split that serves the most requests like the recent ones, if that beats colocation."""
+        capacity, arrivals = workers[0].ready.capacity, self._mean("arrivals")
+        if not arrivals or not capacity.chunking:
+            return None
+        length, cached = (self._mean(each) / arrivals for each in ("prompt_tokens", "cached_tokens"))
+        traffic = Traffic(max(1.0, length - cached), self._router.placer.output_tokens)
+        context, cost = length + traffic.output_tokens / 2, capacity.cost
+        # The cost model is linear, and a step with experts is not: it errs one way on each pool's steps.
+        streaming = [each.speed for each in workers if each.role != "prefill"]
+        drift = fmean(max(each.chunk_drift, each.decode_drift) for each in streaming)
+        prefill_drift = fmean(
+            [each.speed.chunk_drift for each in workers if each.role == "prefill"] or [drift]
+        )
+
+        def step_s(streams: float, tokens: float) -> float:
+            chunk_s = cost.chunk_s((cached + length) / 2, tokens, max(0.0, cost.free_tokens - streams))
+            predicted_s = cost.decodes_s(streams, streams * context) + (chunk_s if tokens else 0.0)
+            return predicted_s * (drift if streams else prefill_drift)
+
+        most = (
+            min(capacity.max_num_seqs, capacity.kv_tokens / context) / capacity.stages / capacity.data_ranks
+        )
+        times = RequestTimes.of(
+            traffic, step_s, max(1.0, most), capacity.chunk_tokens, capacity.step_budget_s
+        )
+        if (
+            arrivals / _INTERVAL_S * times.colocated_s
+            < _BUSY * len(workers) * capacity.stages * capacity.data_ranks
+        ):
+            return None
+        gain, wanted = max(
+            (
+                min(size / times.prefill_s, (len(workers) - size) / times.decode_s)
+                * times.colocated_s
+                / len(workers),
+                size,
+            )
+            for size in range(len(workers))
+        )
+        return _Proposal(wanted, f"pools can serve {gain:.1f} times as much") if gain > _POOLS_PAY else None
 
     def _propose(self, workers: int, present: int) -> _Proposal:
         """The size that the prefill pool should have, given its `present` size."""

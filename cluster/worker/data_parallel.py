@@ -82,7 +82,9 @@ class DataParallelPolicy:
             self._stirred[rank] = None
 
     def plan(self, now_s: float) -> Plan:
-        return self.join([(rank, policy.plan(now_s)) for rank, policy in enumerate(self.ranks)])
+        return self.join(
+            [(rank, policy.plan(now_s)) for rank, policy in enumerate(self.ranks) if not policy.is_idle]
+        )
 
     def join(self, plans: list[tuple[int, Plan]]) -> Plan:
         """A chunk's rank is then its batch slot, modulo the number of ranks."""

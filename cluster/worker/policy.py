@@ -127,6 +127,16 @@ class WorkerPolicy:
         return self.scheduler.predicted_s
 
     @property
+    def has_news(self) -> bool:
+        return bool(self._outbox)
+
+    @property
+    def is_idle(self) -> bool:
+        return (
+            not (self.scheduler.num_admitted or self.decode.waiting or self.fetches) and self.prefill.is_idle
+        )
+
+    @property
     def request_ids(self) -> set[int]:
         return {*self.prefill.request_ids, *self.decode.request_ids, *self._unstarted}
 

@@ -9,8 +9,11 @@ from itertools import product
 
 import numpy as np
 
+from cluster.protocol.messages import Role
+from cluster.throughput import RequestTimes, Traffic
 from cluster.topology import TopologyConfig
 from engine.distributed.parallel import Parallel
+from twinpool.planning.prices.gpus import GPUS_PER_NODE
 from twinpool.planning.profiles.profile import Profile
 from twinpool.planning.question import Question
 from twinpool.planning.simulation.deployment import Deployment, limits_of
@@ -22,43 +25,41 @@ _MAX_PAIRS = 6  # Of a prefill shape and a decode shape, where there is a choice
 
 @dataclass(frozen=True)
 class Work:
-    """Roughly how much of a prefill worker's time a request takes, and of a decode worker's."""
+    """Roughly how much of a worker's time a request takes, in each role."""
 
     prefill_s: float
     decode_s: float
-    # On an idle worker: whether enough prompts would meet the TTFT SLO, and a stream the ITL SLO.
-    meets_ttft: bool
-    meets_itl: bool
+    colocated_s: float
+    in_time: frozenset[Role]  # The roles in which it could meet the SLOs at all.
 
     @classmethod
     def on(cls, profile: Profile, question: Question) -> "Work":
-        items, stages = question.workload.items, profile.parallel.pipeline
+        items, stages, slos = question.workload.items, profile.parallel.pipeline, question.slos
         limits, _ = limits_of(profile, question.engine_config, "decode")
         inputs, outputs = question.workload.mean_tokens
-        pairs = sum(each.input_tokens**2 for each in items) / 2 / len(items)
-        chunk, context = limits.step.max_batch_prefill_tokens, round(inputs + outputs / 2)
-        prefill_s = inputs / chunk * profile.prices.step_s(1, chunk, 0, 0) + profile.prices.pair_s * pairs
+        lengths, context = np.array([each.input_tokens for each in items]), inputs + outputs / 2
+        position = float(np.mean(lengths**2.0)) / 2 / inputs  # Of a prompt's mean token.
 
-        def step_s(decodes: int) -> float:
-            return profile.prices.step_s(decodes, decodes, decodes * context, decodes * context)
+        def step_s(streams: float, tokens: float) -> float:
+            sequences, read = streams + bool(tokens), streams * context
+            return profile.prices.step_s(sequences, max(1, streams + tokens), read, read + tokens * position)
 
-        most = max(1, min(limits.pool.max_num_seqs, profile.kv_tokens // context) // stages)
-        decodes = max(
-            (each for each in range(1, most + 1) if 1000 * step_s(each) < 0.9 * limits.step.itl_slo_ms),
-            default=1,
+        most = max(1, min(limits.pool.max_num_seqs, profile.kv_tokens / context) / stages)
+        budget_s = 0.9 * limits.step.itl_slo_ms / 1000
+        times = RequestTimes.of(
+            Traffic(inputs, outputs), step_s, most, limits.step.max_batch_prefill_tokens, budget_s
         )
-        decode_s, at_once = (
-            max(outputs - 1, 0.1) * step_s(decodes) / decodes,
-            stages * profile.parallel.data_ranks,
-        )
-        long = round(np.quantile([each.input_tokens for each in items], question.slos.attainment))
-        alone_ms = 1000 * profile.step_s([(1, long, long, long**2 / 2)]) / stages
-        return cls(
-            prefill_s / at_once,
-            decode_s / at_once,
-            meets_ttft=alone_ms < (question.slos.ttft_slo_ms or math.inf),
-            meets_itl=1000 * step_s(1) < limits.step.itl_slo_ms,
-        )
+        long, ttft_s = round(np.quantile(lengths, slos.attainment)), (slos.ttft_slo_ms or math.inf) / 1000
+        streams_in_time = 1000 * step_s(1, 0) < limits.step.itl_slo_ms
+        in_time: dict[Role, bool] = {
+            "prefill": profile.step_s([(1, long, long, long**2 / 2)]) / stages < ttft_s,
+            "decode": streams_in_time,
+            "colocated": streams_in_time and long / times.chunked_tokens_per_s < ttft_s,
+        }
+        at_once = stages * profile.parallel.data_ranks
+        seconds = (each / at_once for each in (times.prefill_s, times.decode_s, times.colocated_s))
+        prefill_s, decode_s, colocated_s = seconds
+        return cls(prefill_s, decode_s, colocated_s, frozenset(filter(in_time.__getitem__, in_time)))
 
 
 class Layouts:
@@ -84,14 +85,28 @@ class Layouts:
                 (topology.prefill_workers / prefill_s, f"prefill {prefill_shape}"),
                 (topology.decode_workers / decode_s, f"decode {decode_shape}"),
             )
-        return (topology.workers or 1) / (prefill_s + decode_s), f"colocated {decode_shape}"
+        return (topology.workers or 1) / self._work[decode_shape].colocated_s, f"colocated {decode_shape}"
 
     def promise(self, deployment: Deployment) -> tuple[bool, float]:
-        prefill, decode = (self._work[deployment.topology.parallel(role)] for role in ("prefill", "decode"))
-        return prefill.meets_ttft and decode.meets_itl, self.capacity(deployment)[0]
+        topology = deployment.topology
+        roles: tuple[Role, ...] = ("prefill", "decode") if topology.prefill_workers else ("colocated",)
+        in_time = all(role in self._work[topology.parallel(role)].in_time for role in roles)
+        return in_time, self.capacity(deployment)[0]
+
+    def for_auto(self, gpus: int, prefill_shape: Parallel, decode_shape: Parallel) -> Deployment:
+        """Auto mode with these shapes. It starts in pools if they promise more, at their likeliest split."""
+        starts = self._splits(gpus, prefill_shape, decode_shape)
+        if prefill_shape == decode_shape:
+            starts = starts if gpus > GPUS_PER_NODE else []  # On one node it always starts colocated.
+            topology = TopologyConfig(workers=gpus // decode_shape.ranks).with_shapes(
+                decode_shape, decode_shape
+            )
+            starts.append(Deployment(topology, self._question.engine_config))
+        start = max(starts, key=self.promise)
+        return replace(start, topology=replace(start.topology, mode="auto"))
 
     def one_pool(self, gpus: int) -> list[Deployment]:
-        """In auto mode, for each of the most promising shapes."""
+        """For each of the most promising shapes."""
         question = self._question
         found = [
             Deployment(
@@ -119,7 +134,7 @@ class Layouts:
         for topology in (each.topology for each in shared):
             shape = topology.parallel("decode")
             if question.mode == "auto" and gpus >= 2 * shape.ranks:
-                found.append(Deployment(topology, question.engine_config))
+                found.append(self.for_auto(gpus, shape, shape))
             if question.mode != "disaggregated":
                 budgets = self._budgets(question.profiles[shape]) if len(shared) == 1 else []
                 variants = [replace(question.engine_config, max_num_batched_tokens=each) for each in budgets]

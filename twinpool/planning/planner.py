@@ -22,6 +22,7 @@ _TIED_ATTAINMENT = 0.005
 MAX_GPUS = 1024
 # The first estimate of goodput, as a fraction of the rough capacity, by whether early refusal is on.
 _USUAL_FRACTION = {False: 0.8, True: 1.2}
+_LIGHT_LOAD = 0.25  # Of the rough capacity. Such runs take many steps, so one that fails is cut short.
 _REACH = 256  # How many times higher or lower than its estimate a search goes.
 
 
@@ -152,7 +153,9 @@ class Planner:
         runs: dict[float, Summary] = {}
 
         def surplus(rate_rps: float) -> float:
-            runs[rate_rps] = self._run(question, deployment, rate_rps)
+            runs[rate_rps] = self._run(
+                question, deployment, rate_rps, give_up=rate_rps < _LIGHT_LOAD * capacity
+            )
             return runs[rate_rps].attainment - question.slos.attainment
 
         estimate = capacity * self._fractions.get(bottleneck, _USUAL_FRACTION[True])
@@ -162,7 +165,9 @@ class Planner:
         if goodput_rps:
             self._fractions[bottleneck] = goodput_rps / capacity
         nearest = min(runs, key=lambda each: abs(each - goodput_rps))
-        return Candidate(deployment, goodput_rps, nearest, runs[nearest])
+        was_cut_short = "not simulated" in runs[nearest].errors and goodput_rps
+        summary = self._run(question, deployment, nearest) if was_cut_short else runs[nearest]
+        return Candidate(deployment, goodput_rps, nearest, summary)
 
     def _run(
         self, question: Question, deployment: Deployment, rate_rps: float, give_up: bool = False

@@ -6,7 +6,9 @@ from cluster.control.autoscaler import Autoscaler
 from cluster.control.role_balancer import REVERSE_AFTER_S
 from cluster.protocol.worker_config import EngineConfig
 from cluster.topology import TopologyConfig
+from engine.distributed.parallel import Parallel
 from engine.models.config import built_in_spec
+from tests.support.planning import sparse_profile
 from twinpool.bench.report import Slos
 from twinpool.bench.workload import Item, Workload
 from twinpool.planning.prices.gpus import GPUS
@@ -44,6 +46,20 @@ def test_long_prompts_get_a_pool_within_ten_seconds_and_it_pays():
 
 def test_a_light_load_moves_nothing_on_one_node_or_on_several():
     assert run(CHAT)[0] == run(CHAT, workers=16)[0] == []
+
+
+def test_a_sparse_model_under_a_tight_itl_slo_keeps_its_pools_and_they_pay():
+    """Every step reads nearly all experts, which leaves a colocated worker little time for chunks."""
+    shape, attained = Parallel(4), {}
+    for mode in ("auto", "colocated"):
+        topology = TopologyConfig(mode, workers=4).with_shapes(shape, shape)
+        deployment = Deployment(topology, EngineConfig(itl_slo_ms=20))
+        workload = Workload(steady(0, 20, 30, 2000, 100))
+        simulation = Simulation(sparse_profile(shape), deployment, workload, Slos(1000, 20))
+        attained[mode] = simulation.run().attainment
+        if mode == "auto":
+            assert any(worker.role == "prefill" for worker in simulation._router.workers.values())
+    assert attained["auto"] > 0.9 and attained["colocated"] < 0.5
 
 
 def test_a_pinned_worker_stays():

@@ -10,6 +10,7 @@ from engine.errors import SetupError
 from engine.models.config import built_in_spec
 from tests.support.browser import read_report
 from tests.support.chart import render
+from tests.support.planning import SPARSE
 from twinpool import cli
 from twinpool.bench.report import Slos
 from twinpool.bench.workload import of_lengths
@@ -110,6 +111,42 @@ def test_helm_takes_the_values_that_are_written(plan, tmp_path, shapes):
     assert ("RayCluster", "demo-twinpool") in render(values)
 
 
+def test_a_sparse_model_gets_wide_workers_in_pools_that_helm_takes(plan, tmp_path):
+    (tmp_path / "sparse").mkdir()
+    (tmp_path / "sparse/config.json").write_text(json.dumps(SPARSE))
+    line = "--hardware h200 --gpus 24 --rate 4 --requests 40 --output-tokens 20 --json"
+    tried = plan(line, "sparse")["candidates"]
+    assert {(each["decode_enable_expert_parallel"], each["decode_enable_dp_attention"]) for each in tried} > {
+        (True, True)
+    }
+    wide = "--decode-tensor-parallel-size 16 --decode-enable-expert-parallel --decode-enable-dp-attention"
+    answer = plan(f"{line} --prefill-workers 1 --prefill-tensor-parallel-size 8 {wide}", "sparse")
+    assert answer["answer"].startswith("24 H200 SXM on 3 nodes, as 1 prefill (TP8) + 1 decode (DP16 EP16), ")
+    topology = load_settings([], tmp_path / "twinpool-plan.yaml").part(TopologyConfig)
+    assert [str(topology.parallel(role)) for role in ("prefill", "decode")] == ["TP8", "DP16 EP16"]
+    values = yaml.safe_load((tmp_path / "twinpool-plan-values.yaml").read_text())
+    assert [(each["replicas"], each["gpus"]) for each in values["workerGroups"].values()] == [(1, 8), (2, 8)]
+    assert ("RayCluster", "demo-twinpool") in render(values)
+
+
+def test_the_answer_has_a_price_and_of_tied_layouts_the_simplest(plan):
+    line = "--hardware b200 --gpus 2 --input-tokens 900 --output-tokens 100 --requests 20 --rate 5"
+    answer = plan(f"{line} --gpu-hour-price 3.6 --json")
+    assert {each["attainment"] for each in answer["candidates"]} == {1}
+    assert answer["candidates"][0]["price_per_million_tokens"] == pytest.approx(0.4)
+    assert answer["answer"] == (
+        "2 B200 SXM on 1 node, as 2 auto, serve 5 requests a second with 100.0% within the SLOs, "
+        "at 0.4 for a million tokens, or 4 if only output counts."
+    )
+
+
+def test_a_higher_attainment_lowers_goodput(plan):
+    line = f"--hardware h100 --gpus 1 --max-num-batched-tokens 2048 {LOAD} {NO_DECODING} --json"
+    usual, strict = (plan(f"{line} {more}") for more in ("", "--attainment 0.99"))
+    assert "with 99% within" in strict["answer"] and strict["candidates"][0]["attainment"] > 0.97
+    assert strict["candidates"][0]["goodput_rps"] < 0.9 * usual["candidates"][0]["goodput_rps"]
+
+
 def test_the_verdict_at_a_rate_does_not_depend_on_the_number_of_requests(plan):
     """From an empty cluster, the first hundred would all meet the SLOs."""
     line = "--hardware h100 --input-tokens 4000 --output-tokens 500 --rate 3.3 --tensor-parallel-size 4"
@@ -140,7 +177,7 @@ def test_the_fewest_gpus_carry_the_rate_and_one_fewer_do_not(plan):
 def test_it_says_when_one_front_end_is_not_enough_and_when_nothing_will_do(plan, tmp_path):
     assert "no layout meets" in plan(f"--hardware l40s --gpus 1 {LOAD.replace('150', '20')}")
     assert not list(tmp_path.iterdir())
-    assert "12 releases" in plan(f"--hardware h200 --gpus 2 --rate 2500 --mode disaggregated {LOAD}")
+    assert "12 front ends" in plan(f"--hardware h200 --gpus 2 --rate 2500 --mode disaggregated {LOAD}")
 
 
 def test_a_short_workload_is_repeated_and_so_has_a_finite_goodput():
@@ -164,6 +201,8 @@ def test_a_short_workload_is_repeated_and_so_has_a_finite_goodput():
         (f"--gpus 2 {LOAD}", "--hardware or --profile"),
         (f"--hardware h100 {LOAD}", "--gpus or --rate"),
         ("--hardware h100 --gpus 6 --tensor-parallel-size 3", "these do: 1, 2, 4, 8, 16, 32"),
+        ("--hardware h1000 --gpus 1", "takes a100, l40s, h100, h200, b200 or a file"),
+        ("--hardware h100 --gpus 1 --attainment 90", "0.5 to 0.999"),
         (f"--hardware h100 --rate nan {LOAD}", "not a number"),
         (f"--hardware l40s --link nvlink --gpus 2 {LOAD}", "no NVLink"),
         (f"--hardware h100 --gpus 1 --mode disaggregated {LOAD}", "cannot be divided"),

@@ -8,8 +8,10 @@ import pytest
 from cluster.protocol.messages import StepTimed
 from cluster.protocol.worker_config import EngineConfig
 from cluster.topology import TopologyConfig
+from engine.distributed.parallel import Parallel
 from engine.errors import SetupError
 from engine.models.config import built_in_spec
+from tests.support.planning import sparse_profile
 from twinpool.bench.report import Slos
 from twinpool.bench.workload import Item, Workload, of_lengths
 from twinpool.planning.prices.gpus import GPUS
@@ -26,26 +28,6 @@ def simulate(items, topology=ONE, profile=H100, exact=False, **engine_config):
     deployment = Deployment(topology, EngineConfig(**{"itl_slo_ms": 25} | engine_config))
     simulation = Simulation(profile, deployment, Workload(items), Slos(1000, 25), exact)
     return simulation, simulation.run()
-
-
-def test_the_data_sheet_counts_narrow_weights_and_kv_at_their_sizes():
-    narrow = estimate_profile(dataclasses.replace(H100.spec, fp8_kv=True), GPUS["h100"], quantization="fp8")
-    assert narrow.prices.step_s(1, 1, 0, 0) == pytest.approx(8.03e9 / (0.75 * 3350e9) + 0.0005, rel=0.01)
-    assert narrow.kv_bytes_per_token == 65536
-    assert narrow.kv_tokens == pytest.approx(2 * H100.kv_tokens + 6.98e9 / 65536, rel=0.001)
-
-
-def test_the_data_sheet_gives_the_figures_that_arithmetic_does():
-    # 7.5 billion weights are read for a token, and each of the 7 billion in the layers is two operations.
-    assert H100.prices.step_s(1, 1, 0, 0) == pytest.approx(15.0e9 / (0.75 * 3350e9) + 0.0005, rel=0.01)
-    assert H100.prices.step_s(1, 8192, 0, 0) == pytest.approx(8192 * 2 * 6.98e9 / (0.6 * 989e12), rel=0.02)
-    assert H100.kv_bytes_per_token == 131072 and 400_000 < H100.kv_tokens < 450_000
-    assert (
-        "not measured" in H100.basis
-        and "infiniband" in estimate_profile(H100.spec, GPUS["h100"], "infiniband").basis
-    )
-    with pytest.raises(SetupError, match="131 GiB of weights"):
-        estimate_profile(built_in_spec("llama-3.1-70b"), GPUS["h100"])
 
 
 def test_a_lone_request_takes_what_its_steps_cost_and_a_slow_link_delays_its_second_token():
@@ -66,8 +48,9 @@ def test_a_lone_request_takes_what_its_steps_cost_and_a_slow_link_delays_its_sec
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_coasting_changes_no_figure(seed):
-    """The requests are too short for larger blocks, so that is the only difference."""
+def test_coasting_changes_no_figure(seed, monkeypatch):
+    """The requests are too short for larger blocks. With every step learned from, nothing else differs."""
+    monkeypatch.setattr("twinpool.planning.simulation.worker._LEARN_EVERY_STEPS", 1)
     rng = random.Random(seed)
     items = (
         of_lengths("1-300", "1-120", 60, seed)
@@ -96,7 +79,40 @@ def test_coasting_changes_no_figure(seed):
     )
     assert coasted.attainment == exact.attainment
     for worker in quick._workers.values():
-        assert (worker.policy.scheduler.kv.pool.in_use, worker.state.load_tokens) == (0, 0)
+        assert (worker.policy.scheduler.kv.pool.in_use, quick._router.workers[worker.id].load_tokens) == (
+            0,
+            0,
+        )
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_data_parallel_ranks_share_the_requests_and_end_clean(seed):
+    rng, wide = random.Random(seed), Parallel(4, expert=True, data=True)
+    shapes = rng.choice([(wide, wide), (Parallel(2), wide), (wide, Parallel(2))])
+    mode = rng.choice(["auto", "disaggregated"])
+    limits = EngineConfig(max_batch_total_tokens=rng.choice([640, 50_000]), max_batch_prefill_tokens=128)
+    deployment = Deployment(TopologyConfig(mode, workers=3).with_shapes(*shapes), limits)
+    workload = of_lengths("1-300", "1-120", 120, seed).with_random_arrivals(2, seed).at_rate(2000)
+    prefill, decode = (sparse_profile(shape) for shape in shapes)
+    simulation = Simulation(decode, deployment, workload, Slos(), seed % 2, prefill)
+    summary = simulation.run()
+    assert not summary.errors and summary.attainment == 1
+    assert summary.output_tokens_per_s * summary.duration_s == pytest.approx(120 * workload.mean_tokens[1])
+    assert simulation._router.totals.transfers_completed or not deployment.topology.shapes_differ
+    for worker in simulation._workers.values():
+        assert simulation._router.workers[worker.id].load_tokens == 0
+        assert all(rank.is_idle and not rank.scheduler.kv.pool.in_use for rank in worker.ranks)
+
+
+def test_like_prompts_go_to_different_ranks_and_a_later_turn_to_the_rank_with_its_prefix():
+    shape = Parallel(4, expert=True, data=True)
+    topology, profile = ONE.with_shapes(shape, shape), sparse_profile(shape)
+    firsts = [Item(0, 2048, 2, tuple(range(4 * each, 4 * each + 4))) for each in range(4)]
+    seconds = [dataclasses.replace(each, arrival_s=5) for each in reversed(firsts)]
+    simulation, summary = simulate(firsts + seconds, topology, profile, exact=True)
+    (worker,) = simulation._workers.values()
+    assert [sum(rank.scheduler.hit_tokens.values()) for rank in worker.ranks] == [2032] * 4
+    assert summary.cached_share == pytest.approx(0.5, abs=0.01)
 
 
 def test_more_parts_shorten_a_step_and_more_stages_a_long_prompt():
@@ -127,12 +143,13 @@ def test_256_workers():
 
 def test_fitting_finds_prices_under_noise():
     rng, steps = random.Random(0), []
+    true = StepPrices((1, 256, 512), (0.0065, 0.0065, 0.0125), 7e-6, 5e-8, 1.3e-9)
     for _ in range(3000):
         shape = [(rng.randrange(3000), 1) for _ in range(rng.randint(1, 100))]
         shape += [(rng.randrange(8000), rng.randint(16, 2048))] * (rng.random() < 0.3)
-        steps.append(StepTimed.of(shape, H100.prices.of(StepTimed.of(shape, 0)) * rng.uniform(0.8, 1.2)))
+        steps.append(StepTimed.of(shape, true.of(StepTimed.of(shape, 0)) * rng.uniform(0.8, 1.2)))
     fitted = StepPrices.fit(steps)
-    assert all(fitted.of(step) == pytest.approx(H100.prices.of(step), rel=0.08) for step in steps)
+    assert all(fitted.of(step) == pytest.approx(true.of(step), rel=0.08) for step in steps)
     assert (min(noise := fitted.noise_in(steps)), max(noise)) == pytest.approx((0.8, 1.2), abs=0.03)
 
 

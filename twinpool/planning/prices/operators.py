@@ -33,7 +33,14 @@ def experts(
     used = np.maximum(1.0, count / ranks * (1 - (1 - per_token / count) ** tokens))
     moved = value_bytes * used * weights + _ACTIVATION_BYTES * 4 * rows * (hidden + inner)
     load = tokens * per_token / count
-    axes = ((load, ranks), (load, inner), (tokens, hidden), (hidden, count), (inner, count / ranks))
+    axes = (
+        (load, ranks),
+        (load, inner),
+        (tokens, hidden),
+        (hidden, count),
+        (inner, count / ranks),
+        (hidden, ranks),
+    )
     return Work(moved, 2 * rows * weights, axes)
 
 

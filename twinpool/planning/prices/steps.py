@@ -15,7 +15,7 @@ _KNOTS = tuple(sorted({round(2 ** (half / 2)) for half in range(29)}))  # Of a r
 SHAPES: list[Shape] = [
     *([(context, 1)] * streams for context in (256, 1024, 4096, 16384) for streams in (1, 4, 16, 48, 128, 256)
       if context * streams <= 1 << 20),
-    *([(position, tokens)] for position in (0, 2048, 16384) for tokens in (32, 128, 256, 1024, 2048, 8192)),
+    *([(0, tokens)] for tokens in (32, 128, 256, 1024, 2048, 8192, 16384)),  # As in the tables.
 ]  # fmt: skip
 
 

@@ -49,13 +49,13 @@ class StepPrices:
     host_s: float = 0.0
     host_sequence_s: float = 0.0
 
-    def along(self, curve: tuple[float, ...], size: int) -> float:
+    def along(self, curve: tuple[float, ...], size: float) -> float:
         at = min(max(1, bisect_left(self.tokens, size)), len(self.tokens) - 1)
         low, low_s = self.tokens[at - 1], curve[at - 1]
         return low_s + (curve[at] - low_s) * (size - low) / (self.tokens[at] - low)
 
     def step_s(
-        self, sequences: int, tokens: int, context_tokens: int, pairs: float, more_s: float = 0.0
+        self, sequences: float, tokens: float, context_tokens: float, pairs: float, more_s: float = 0.0
     ) -> float:
         more_s += self.sequence_s * sequences + self.context_s * context_tokens + self.pair_s * pairs
         if self.head_seconds:

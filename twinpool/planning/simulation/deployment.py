@@ -58,7 +58,8 @@ class Deployment:
             prefill_shape = f" ({topology.parallel('prefill')})"
             decode_shape = f" ({topology.parallel('decode')})"
         if topology.mode != "disaggregated":
-            return f"{topology.count} {topology.mode}{decode_shape}"
+            start = f", from {topology.prefill_workers} prefill" if topology.prefill_workers else ""
+            return f"{topology.count} {topology.mode}{decode_shape}{start}"
         prefill, decode = topology.prefill_workers, topology.decode_workers
         return f"{prefill} prefill{prefill_shape} + {decode} decode{decode_shape}"
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from cluster.protocol.messages import Role
+from cluster.protocol.messages import Reserve, Role
 from cluster.worker.data_parallel import DataParallelPolicy
 from cluster.worker.policy import Input, WorkerLimits, WorkerPolicy
 from engine.scheduling.plan import Plan
@@ -51,11 +51,17 @@ class SimulatedWorker:
         self.stages_free_s = [0.0] * profile.parallel.pipeline
         self.ports_free_s = [0.0] * len(self.ranks)
         self._steps = 0  # Under way.
+        self._coasting: list[int] = []  # The ranks whose part of the running step was not planned.
         self._alarm_s: float | None = None
         self._quick_s = _QUICK * limits.step.itl_slo_ms / 1000
         self._may_fast_forward = not world.exact and profile.parallel.pipeline == 1
 
     def tell(self, message: Input) -> None:
+        if isinstance(message, Reserve):  # It is admitted at once, under a cap that only planning renews.
+            for index in self._coasting:
+                scheduler, decode = self.ranks[index].scheduler, self._decodes[index]
+                scheduler.budget.open(len(decode.fast_forwarding), decode.context_tokens)
+                scheduler.batch_cap.update(scheduler.budget.affordable_streams)
         self.policy.handle(message, self._clock.now_s)
         self._world.stirred[self] = None
 
@@ -64,12 +70,18 @@ class SimulatedWorker:
             self._start_step()
 
     def _start_step(self) -> bool:
-        """Returns whether a policy had anything to decide."""
+        """Returns whether a policy may have something to send."""
         now_s, loads, plans = self._clock.now_s, list[Load](), list[tuple[int, Plan]]()
+        self._coasting.clear()
         for index, decode in enumerate(self._decodes):
             plan: Plan = []
-            if not (self.ranks[index].prefill.is_idle and decode.continue_fast_forward()):
-                plans.append((index, plan := self.ranks[index].plan(now_s)))
+            policy = self.ranks[index]
+            if policy.prefill.is_idle and decode.continue_fast_forward():
+                self._coasting.append(index)
+                if policy.has_news:
+                    plans.append((index, plan))
+            elif not policy.is_idle:
+                plans.append((index, plan := policy.plan(now_s)))
             if plan or decode.fast_forwarding:
                 loads.append(_load_of(plan, decode))
         planned = [index for index, plan in plans if plan]
