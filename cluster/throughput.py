@@ -27,10 +27,17 @@ class RequestTimes:
     colocated_s: float
     chunked_tokens_per_s: float  # How fast a prompt advances on that colocated worker.
 
-    @property
-    def pools_gain(self) -> float:
-        """Over 1 where a step's fixed cost is most of the ITL SLO, as when every step reads all experts."""
-        return self.colocated_s / (self.prefill_s + self.decode_s)
+    def best_split(self, workers: int) -> tuple[float, int]:
+        """How many times as much two pools can serve as one, and the size of the prefill pool.
+
+        Pools gain where a step's fixed cost is most of the ITL SLO, as when every step reads all experts.
+        """
+
+        def pools_rps(size: int) -> float:
+            return min(size / self.prefill_s, (workers - size) / self.decode_s)
+
+        size = max(range(workers), key=pools_rps)
+        return pools_rps(size) * self.colocated_s / workers, size
 
     @classmethod
     def of(

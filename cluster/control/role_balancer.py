@@ -193,6 +193,15 @@ class RoleBalancer:
         capacity, arrivals = workers[0].ready.capacity, self._mean("arrivals")
         if not arrivals or not capacity.chunking:
             return None
+        times = self._request_times(workers)
+        busy_workers = arrivals / _INTERVAL_S * times.colocated_s / capacity.stages / capacity.data_ranks
+        gain, wanted = times.best_split(len(workers))
+        if busy_workers < _BUSY * len(workers) or gain < _POOLS_PAY:
+            return None
+        return _Proposal(wanted, f"pools can serve {gain:.1f} times as much")
+
+    def _request_times(self, workers: list[WorkerState]) -> RequestTimes:
+        capacity, arrivals = workers[0].ready.capacity, self._mean("arrivals")
         length, cached = (self._mean(each) / arrivals for each in ("prompt_tokens", "cached_tokens"))
         traffic = Traffic(max(1.0, length - cached), self._router.placer.output_tokens)
         context, cost = length + traffic.output_tokens / 2, capacity.cost
@@ -208,27 +217,9 @@ class RoleBalancer:
             predicted_s = cost.decodes_s(streams, streams * context) + (chunk_s if tokens else 0.0)
             return predicted_s * (drift if streams else prefill_drift)
 
-        most = (
-            min(capacity.max_num_seqs, capacity.kv_tokens / context) / capacity.stages / capacity.data_ranks
-        )
-        times = RequestTimes.of(
-            traffic, step_s, max(1.0, most), capacity.chunk_tokens, capacity.step_budget_s
-        )
-        if (
-            arrivals / _INTERVAL_S * times.colocated_s
-            < _BUSY * len(workers) * capacity.stages * capacity.data_ranks
-        ):
-            return None
-        gain, wanted = max(
-            (
-                min(size / times.prefill_s, (len(workers) - size) / times.decode_s)
-                * times.colocated_s
-                / len(workers),
-                size,
-            )
-            for size in range(len(workers))
-        )
-        return _Proposal(wanted, f"pools can serve {gain:.1f} times as much") if gain > _POOLS_PAY else None
+        streams = min(capacity.max_num_seqs, capacity.kv_tokens / context)
+        in_a_step = max(1.0, streams / capacity.stages / capacity.data_ranks)
+        return RequestTimes.of(traffic, step_s, in_a_step, capacity.chunk_tokens, capacity.step_budget_s)
 
     def _propose(self, workers: int, present: int) -> _Proposal:
         """The size that the prefill pool should have, given its `present` size."""

@@ -11,6 +11,7 @@ from cluster.calls import Payer
 
 OUTPUT_WEIGHT = 2  # An output token costs as much as this many of a prompt.
 ASSUMED_OUTPUT_TOKENS = 256  # Until the request ends, and its true cost is known.
+_FADING = 0.98  # With each late offer of any tenant.
 
 
 @dataclass(eq=False)
@@ -21,6 +22,7 @@ class _Account:
     waiting: dict["Ticket", None] = field(default_factory=dict)  # With no token yet, in the order of turns.
     waiting_cost: int = 0
     in_flight: int = 0
+    late_offers: float = 0.0  # Its recent requests that came when the queue was too long. Older ones fade.
 
 
 @dataclass(eq=False, slots=True)
@@ -87,6 +89,14 @@ class FairQueue:
         own = account.waiting_cost / account.share
         ahead = sum(min(each.waiting_cost, own * each.share) for each in self._backlogged)
         return min(of_streams, ahead / total)
+
+    def note_late_offer(self, payer: Payer) -> bool:
+        """Returns whether this tenant, for its share, offers the most while the queue is too long."""
+        account = self._account_of(payer)
+        for each in self._accounts.values():
+            each.late_offers *= _FADING
+        account.late_offers += 1 / account.share
+        return all(account.late_offers >= each.late_offers for each in self._accounts.values())
 
     def _account_of(self, payer: Payer) -> _Account:
         account = self._accounts.get(payer.name) or self._accounts.setdefault(

@@ -127,9 +127,11 @@ class Intake:
 
     def _is_too_late(self, placement: Placement, call: Generate) -> bool:
         """It would wait for only a part of the queue, and pass the rest."""
-        return placement.too_late and self._router.placer.is_too_late(
-            placement.estimate, self._fair_queue.fraction_ahead(call.payer)
-        )
+        if not placement.too_late:
+            return False
+        fraction = self._fair_queue.fraction_ahead(call.payer)
+        overloads = self._fair_queue.note_late_offer(call.payer)
+        return self._router.placer.is_too_late(placement.estimate, fraction, with_margin=overloads)
 
     def _deliver(self, entry: _Entry, effect: Deliver) -> None:
         if not isinstance(token := effect.item, Token):

@@ -128,12 +128,14 @@ class Placer:
         lookup = self._look_up(request)
         return Placement(self._estimate(worker, worker, None, lookup), reason, marks=lookup.marks)
 
-    def is_too_late(self, estimate: LatencyEstimate, fraction_ahead: float = 1.0) -> bool:
+    def is_too_late(
+        self, estimate: LatencyEstimate, fraction_ahead: float = 1.0, with_margin: bool = True
+    ) -> bool:
         """Whether waiting for that fraction of the queue is what would make it miss the TTFT SLO."""
         queue_s, slo_s = fraction_ahead * estimate.queue_s, self.config.ttft_slo_s
         if queue_s <= _NEGLIGIBLE_WAIT * slo_s:
             return False
-        if math.isclose(fraction_ahead, 1):
+        if with_margin and math.isclose(fraction_ahead, 1):
             return not self._meets_slo(estimate)
         # It gets no margin, since estimates run low mostly for the requests that are passed.
         return estimate.ttft_s - estimate.queue_s + queue_s + estimate.second_token_s > slo_s

@@ -57,9 +57,8 @@ class Work:
             "colocated": streams_in_time and long / times.chunked_tokens_per_s < ttft_s,
         }
         at_once = stages * profile.parallel.data_ranks
-        seconds = (each / at_once for each in (times.prefill_s, times.decode_s, times.colocated_s))
-        prefill_s, decode_s, colocated_s = seconds
-        return cls(prefill_s, decode_s, colocated_s, frozenset(filter(in_time.__getitem__, in_time)))
+        roles = frozenset(role for role, is_in_time in in_time.items() if is_in_time)
+        return cls(times.prefill_s / at_once, times.decode_s / at_once, times.colocated_s / at_once, roles)
 
 
 class Layouts:

@@ -169,3 +169,15 @@ def test_a_pipeline_that_loses_one_node_waits_for_another():
         "4 free GPUs on one node, for each of 2 stages, for 1 colocated worker(s)"
     ]
     assert stages(layout.with_nodes(found[1:])) == "colocated-0@n1+n2"
+
+
+def test_a_worker_laid_out_for_its_experts_spans_nodes_unless_one_holds_it():
+    def spans(ranks, found):
+        topology = TopologyConfig(
+            "colocated", workers=1, tensor_parallel_size=ranks, enable_expert_parallel=True
+        )
+        (slot,) = plan_layout(topology, found, fill=False).slots
+        return [node.id for node in slot.rank_nodes]
+
+    assert spans(4, nodes(2, 4)) == ["n1"] * 4
+    assert spans(16, nodes(8, 8)) == ["n0"] * 8 + ["n1"] * 8

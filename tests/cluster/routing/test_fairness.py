@@ -56,3 +56,11 @@ def test_with_nothing_waiting_the_next_place_is_not_for_whoever_has_most_streams
     for _ in range(10):
         queue.stop_waiting(queue.enter(flood, 100))
     assert (queue.fraction_ahead(newcomer), queue.fraction_ahead(flood)) == (0.1, 1)
+
+
+def test_the_overload_is_put_down_to_whoever_offers_the_most_for_its_share():
+    queue, flood, modest, large = FairQueue(), tenant(), tenant(), tenant(100)
+    for _ in range(20):
+        assert all(queue.note_late_offer(flood) for _ in range(10))
+        assert not any(queue.note_late_offer(each) for each in (modest, modest, *[large] * 20))
+    assert [queue.note_late_offer(modest) for _ in range(100)][-1]

@@ -47,6 +47,12 @@ def test_a_lone_request_takes_what_its_steps_cost_and_a_slow_link_delays_its_sec
     assert apart.duration_s - together.duration_s == pytest.approx(256 * 131072 / H100.link_bytes_per_s / 8)
 
 
+def test_only_a_step_after_a_rest_pays_for_waking_up():
+    items, drowsy = [Item(1, 100, 5), Item(2, 100, 5)], dataclasses.replace(H100, wake_up_s=(0.03,))
+    (_, usual), (_, slow) = simulate(items), simulate(items, profile=drowsy)
+    assert slow.ttft_ms.p50 == pytest.approx(usual.ttft_ms.p50 + 30, abs=0.02) and slow.itl_ms == usual.itl_ms
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_coasting_changes_no_figure(seed, monkeypatch):
     """The requests are too short for larger blocks. With every step learned from, nothing else differs."""

@@ -17,7 +17,7 @@ from twinpool.bench.client import Endpoint, run_load
 from twinpool.bench.own_server import OWN_USE, own_server
 from twinpool.bench.report import Slos
 from twinpool.bench.workload import Item, Workload
-from twinpool.planning.profiles.profile import Profile, StepPrices
+from twinpool.planning.profiles.profile import RESTED_AFTER_S, Profile, StepPrices
 from twinpool.runtime import Runtime, open_runtime
 from twinpool.serving.service import Service
 from twinpool.settings.declaration import Settings
@@ -26,6 +26,7 @@ log = logging.getLogger("twinpool")
 
 _LONGEST_PROMPT_S = 3.0
 _FEWEST_STEPS = 50
+_RESTED_FRACTION = 0.3  # Of each phase, for lone prompts that find the worker idle.
 _ROUNDS = 2  # Each phase is run this many times, so that a drift in speed does not land on one.
 
 
@@ -78,7 +79,7 @@ class StepTimer:
         assert self._ready.machine
         self._machine, self._reported = self._ready.machine, service.cluster.time_steps()
         self.phases, self.steps = _phases(self._machine, self._ready), list[StepTimed]()
-        self._turn, self._request_s = 0, 0.0
+        self._turn, self._request_s, self._rested_steps = 0, 0.0, list[StepTimed]()
 
     async def time_the_front_end(self) -> None:
         for _ in range(2):  # The first warms it.
@@ -96,9 +97,22 @@ class StepTimer:
         load = Workload([Item(0.0, prompt, rng.randint(1 + outputs // 2, outputs)) for prompt in prompts])
         self._reported.clear()
         with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout((1 - _RESTED_FRACTION) * seconds):
                 await run_load(self._endpoint, load, Slos(), clients)
         self.steps += self._reported
+        await self._time_rested_steps(_RESTED_FRACTION * seconds, rng)
+
+    async def _time_rested_steps(self, seconds: float, rng: random.Random) -> None:
+        longest = min(32, self._ready.max_model_len // 2, self._ready.capacity.chunk_tokens)
+        apart_s = 2 * (RESTED_AFTER_S + self._machine.cost.shape_s([(0, longest // 2)]))
+        await self._service.limiter.wait_until_empty()
+        await asyncio.sleep(apart_s)
+        self._reported.clear()
+        items = [
+            Item(apart_s * at, rng.randint(1, longest), 1) for at in range(max(1, int(seconds / apart_s) - 1))
+        ]
+        await run_load(self._endpoint, Workload(items), Slos())
+        self._rested_steps += [step for step in self._reported if step.tokens == step.context_tokens]
 
     def profile(self) -> Profile:
         machine, prices = self._machine, StepPrices.fit(self.steps)
@@ -117,6 +131,7 @@ class StepTimer:
             // BLOCK_SIZE,
             prices=prices,
             noise=prices.noise_in(self.steps),
+            wake_up_s=prices.excess_in(self._rested_steps),
             cost_model=machine.cost,
             request_s=self._request_s,
             link_bytes_per_s=math.inf,  # Measured once the workers have gone.

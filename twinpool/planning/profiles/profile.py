@@ -22,6 +22,7 @@ from twinpool.planning.profiles.profile_file import (
 )
 
 _NOISE_POINTS = 50
+RESTED_AFTER_S = 0.1  # A processor that has been idle this long is slow to get going.
 
 Load = tuple[int, int, int, float]  # Sequences, tokens, tokens of context and query-key pairs.
 
@@ -93,8 +94,14 @@ class StepPrices:
         return cls(tuple(knots), tuple(curve), sequence_s, context_s, pair_s)
 
     def noise_in(self, steps: list[StepTimed]) -> tuple[float, ...]:
-        ratios = [step.seconds / self.of(step) for step in steps]
-        return tuple(np.quantile(ratios, (np.arange(_NOISE_POINTS) + 0.5) / _NOISE_POINTS).round(4).tolist())
+        return _evenly_likely([step.seconds / self.of(step) for step in steps])
+
+    def excess_in(self, steps: list[StepTimed]) -> tuple[float, ...]:
+        return _evenly_likely([step.seconds - self.of(step) for step in steps]) if steps else ()
+
+
+def _evenly_likely(sample: list[float]) -> tuple[float, ...]:
+    return tuple(np.quantile(sample, (np.arange(_NOISE_POINTS) + 0.5) / _NOISE_POINTS).round(4).tolist())
 
 
 @dataclass(frozen=True)
@@ -111,6 +118,7 @@ class Profile:
     request_s: float  # What the front end adds to TTFT.
     link_bytes_per_s: float  # Of one rank.
     parallel: Parallel = WHOLE
+    wake_up_s: tuple[float, ...] = ()  # Equally likely times by which a step after a rest exceeds its price.
     # With data-parallel attention, `kv_tokens`, `prices` and `cost_model` are one rank's, while all have as
     # much to do. These are the prices of a rank's own work, and of the work that all do together.
     rank_prices: tuple[StepPrices, StepPrices] | None = None
@@ -144,6 +152,7 @@ class Profile:
                 pair_s=prices.pair_s,
             ),
             noise=self.noise,
+            wake_up_s=self.wake_up_s,
             belief=StoredCostModel.of(self.cost_model),
             request_s=self.request_s,
             link_bytes_per_s=self.link_bytes_per_s,
@@ -167,6 +176,7 @@ class Profile:
                 prices.tokens, prices.seconds, prices.sequence_s, prices.context_s, prices.pair_s
             ),
             noise=stored.noise,
+            wake_up_s=stored.wake_up_s,
             cost_model=stored.belief.restored(),
             request_s=stored.request_s,
             link_bytes_per_s=stored.link_bytes_per_s,
@@ -192,4 +202,5 @@ class Profile:
         )
         valid = all(0 <= each < np.inf for each in costs) and all(0 < each < np.inf for each in sizes)
         rising = all(a <= b for a, b in pairwise(prices.seconds))
+        valid = valid and bool(np.isfinite(self.wake_up_s).all())
         return curve and valid and rising and prices.step_s(1, 1, 1, 1) > 0 and self.cost_model.is_plausible()

@@ -184,6 +184,7 @@ class StoredProfile(BaseModel):
     request_s: float
     link_bytes_per_s: float
     parallel: StoredParallel = StoredParallel()
+    wake_up_s: tuple[float, ...] = ()
 
     def text(self) -> str:
         return json.dumps(self.model_dump(mode="json")) + "\n"

@@ -11,7 +11,7 @@ from cluster.worker.policy import Input, WorkerLimits, WorkerPolicy
 from engine.scheduling.plan import Plan
 from engine.scheduling.request import Sample
 from engine.scheduling.sequence import Sequence
-from twinpool.planning.profiles.profile import Load, Profile
+from twinpool.planning.profiles.profile import RESTED_AFTER_S, Load, Profile
 from twinpool.planning.simulation.activity import Activity
 from twinpool.planning.simulation.clock import Clock
 from twinpool.planning.simulation.fast_forward import FastForwardDecodeRole
@@ -95,9 +95,11 @@ class SimulatedWorker:
         return bool(plans)
 
     def _run_step(self, plan: Plan, planned: list[int], step_s: float) -> None:
-        if self.profile.measured:
-            step_s *= self._world.rng.choice(self.profile.noise)
-        ends_s, free_s = self._clock.now_s, self.stages_free_s
+        ends_s, free_s, profile = self._clock.now_s, self.stages_free_s, self.profile
+        if profile.wake_up_s and ends_s - free_s[-1] > RESTED_AFTER_S:
+            step_s = max(step_s / 2, step_s + self._world.rng.choice(profile.wake_up_s))
+        elif profile.measured:
+            step_s *= self._world.rng.choice(profile.noise)
         stage_s = step_s / len(free_s)
         for stage in range(len(free_s)):
             free_s[stage] = ends_s = max(ends_s, free_s[stage]) + stage_s
