@@ -27,17 +27,13 @@ class RequestTimes:
     colocated_s: float
     chunked_tokens_per_s: float  # How fast a prompt advances on that colocated worker.
 
-    def best_split(self, workers: int) -> tuple[float, int]:
-        """How many times as much two pools can serve as one, and the size of the prefill pool.
+    def pools_gain(self, workers: int, prefill_workers: int) -> float:
+        """How many times as much that split serves as one pool.
 
         Pools gain where a step's fixed cost is most of the ITL SLO, as when every step reads all experts.
         """
-
-        def pools_rps(size: int) -> float:
-            return min(size / self.prefill_s, (workers - size) / self.decode_s)
-
-        size = max(range(workers), key=pools_rps)
-        return pools_rps(size) * self.colocated_s / workers, size
+        pools_rps = min(prefill_workers / self.prefill_s, (workers - prefill_workers) / self.decode_s)
+        return pools_rps * self.colocated_s / workers
 
     @classmethod
     def of(

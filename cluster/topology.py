@@ -52,6 +52,14 @@ class TopologyConfig:
         return replace(self, **(unset | chosen))
 
     @property
+    def starts_at_a_given_split(self) -> bool:
+        return (
+            self.mode == "auto"
+            and not self.shapes_differ
+            and bool(self.prefill_workers and self.decode_workers)
+        )
+
+    @property
     def shapes_differ(self) -> bool:
         """Whether the two pools have different parallel sizes."""
         return self.parallel("prefill") != self.parallel("decode")

@@ -46,7 +46,10 @@ _USEFUL_HIT_RATE = 0.1
 _CROWDED_KV = 0.5
 _SHORTEST_STEP_TOKENS = 256
 _BUSY = 0.6  # Throughput matters once colocated workers would have this fraction of the most they can serve.
-_POOLS_PAY = 1.1  # The gain in throughput from which pools are worth their hand-offs and their rigid split.
+# Pools are made and given up at these gains. They are far apart, since the estimate of the gain is rough.
+_POOLS_PAY, _POOLS_LOSE = 1.2, 0.75
+_FULL, _SPARING = 0.9, 0.8  # A pool's utilization when it wants a worker, and at most once it has given one.
+_STREAMS_BUILD_UP_S = 30.0
 
 
 @dataclass(frozen=True)
@@ -90,8 +93,10 @@ class _Proposal(NamedTuple):
 
 
 class RoleBalancer:
-    def __init__(self, router: Router) -> None:
-        self._router = router
+    def __init__(self, router: Router, pools_were_planned: bool = False) -> None:
+        """Pools that were planned are kept until colocation is clearly better."""
+        self._router, self._intervals_with_load = router, 0
+        router.placer.keeps_pools = pools_were_planned
         self.changes: deque[RoleChange] = deque(maxlen=50)
         self._notices: list[Notice] = []
         self._intervals: deque[_Interval] = deque(maxlen=_INTERVALS)
@@ -127,6 +132,7 @@ class RoleBalancer:
             return
         self._measured_s = now_s
         self._intervals.append(self._measure(workers, elapsed_s))
+        self._intervals_with_load += bool(self._mean("arrivals"))
         if self._router.placer.config.adaptive:
             self._name_decode_roles()
             self._size_steps(workers)
@@ -136,7 +142,9 @@ class RoleBalancer:
         prefill_workers = sum(worker.role == "prefill" for worker in workers)
         if prefill_workers == len(workers):  # They do both phases until a decode worker is back.
             return
-        proposal = self._for_throughput(workers) or self._propose(len(workers), prefill_workers)
+        proposal = self._for_throughput(workers, prefill_workers) or self._propose(
+            len(workers), prefill_workers
+        )
         change = proposal.prefill_workers - prefill_workers
         direction = (change > 0) - (change < 0)
         if direction != self._direction:
@@ -188,17 +196,30 @@ class RoleBalancer:
             slow_prefill_load=_PrefillLoad.of(slow_s, scale, elapsed_s),
         )
 
-    def _for_throughput(self, workers: list[WorkerState]) -> _Proposal | None:
-        """The split that serves the most requests like the recent ones, if that beats colocation."""
-        capacity, arrivals = workers[0].ready.capacity, self._mean("arrivals")
-        if not arrivals or not capacity.chunking:
-            return None
-        times = self._request_times(workers)
-        busy_workers = arrivals / _INTERVAL_S * times.colocated_s / capacity.stages / capacity.data_ranks
-        gain, wanted = times.best_split(len(workers))
-        if busy_workers < _BUSY * len(workers) or gain < _POOLS_PAY:
-            return None
-        return _Proposal(wanted, f"pools can serve {gain:.1f} times as much")
+    def _for_throughput(self, workers: list[WorkerState], present: int) -> _Proposal | None:
+        """None unless pools serve more of the recent requests than colocated workers would."""
+        placer, capacity, arrivals = self._router.placer, workers[0].ready.capacity, self._mean("arrivals")
+        placer.keeps_pools &= present > 0
+        if arrivals and capacity.chunking:
+            times = self._request_times(workers)
+            gain, size = max((times.pools_gain(len(workers), size), size) for size in range(len(workers)))
+            busy = arrivals / _INTERVAL_S * times.colocated_s / capacity.stages / capacity.data_ranks
+            if placer.keeps_pools:
+                placer.keeps_pools = gain > _POOLS_LOSE
+            elif gain > _POOLS_PAY and busy > _BUSY * len(workers):
+                placer.keeps_pools = size == present
+                return _Proposal(size, f"pools can serve {gain:.1f} times as much")
+        return self._even_out(len(workers), present) if placer.keeps_pools else None
+
+    def _even_out(self, workers: int, present: int) -> _Proposal:
+        """Gives a full pool one worker, if the other can spare it."""
+        prefill, decode = self._mean("prefill_load.mean"), self._mean("decode_load")
+        if decode > _FULL * (workers - present) and prefill < _SPARING * (present - 1):
+            return _Proposal(present - 1, "the decode pool is full, and the prefill pool is not")
+        is_settled = self._intervals_with_load * _INTERVAL_S > _STREAMS_BUILD_UP_S
+        if is_settled and prefill > _FULL * present and decode < _SPARING * (workers - present - 1):
+            return _Proposal(present + 1, "the prefill pool is full, and the decode pool is not")
+        return _Proposal(present, "")
 
     def _request_times(self, workers: list[WorkerState]) -> RequestTimes:
         capacity, arrivals = workers[0].ready.capacity, self._mean("arrivals")

@@ -73,7 +73,7 @@ class Controller:
             timeouts.drain_grace_s,
             launches_may_wait=launcher.nodes_may_change,
         )
-        self._balancer = RoleBalancer(self._router)
+        self._balancer = RoleBalancer(self._router, topology.starts_at_a_given_split)
         self._rollout = Rollout(self._supervisor)
         self._autoscaler = (
             Autoscaler(topology.min_workers or 1, topology.max_workers) if topology.max_workers else None

@@ -50,6 +50,9 @@ class Placer:
         self._workers, self._links = workers, links
         # Requests that were placed or refused. The role balancer takes them.
         self.arrivals: deque[Placement] = deque(maxlen=100_000)
+        # The role balancer has found that pools serve more, so each phase stays in its own. A stream on a
+        # prefill worker would hold all its steps to the ITL SLO.
+        self.keeps_pools = False
         self.output_tokens = _FIRST_OUTPUT_TOKENS  # The mean of recent requests.
         self._outputs_seen = 1
         self._ttft_drift = {False: Drift(), True: Drift()}  # Measured over estimated, by `is_long`.
@@ -71,7 +74,7 @@ class Placer:
         decode_pool, prefill_pool = self._open_pools()
         if not (decode_pool or prefill_pool):
             return None
-        adaptive = self.config.adaptive
+        adaptive = self.config.adaptive and not self.keeps_pools
         lookup = self._look_up(request)
         holders = lookup.holders
         prefill_pool = _shortlist(prefill_pool, holders, self._shortlist)
@@ -86,7 +89,9 @@ class Placer:
             return self._placement(only, None, lookup, "one token needs no hand-off")
         handoff = min(self._handoffs(prefill_pool, decode_pool, lookup), key=self._cost, default=None)
         if handoff and not adaptive:
-            return self._placement(handoff, None, lookup, "the pools are fixed")
+            return self._placement(
+                handoff, None, lookup, "pools serve more" if self.keeps_pools else "the pools are fixed"
+            )
         local = best_local(decode_pool or prefill_pool)
         if (
             adaptive
@@ -100,7 +105,7 @@ class Placer:
             )
             reason = "no link is up" if lacks_link else _best_of_pool(local)
             placement = self._placement(local, None, lookup, reason)
-            placement.lacks_link = lacks_link and not adaptive
+            placement.lacks_link = lacks_link and not self.config.adaptive
             return placement
         chosen, alternative = sorted((handoff, local), key=self._cost)
         return self._placement(chosen, alternative, lookup, self._reason(chosen, alternative))
@@ -146,7 +151,9 @@ class Placer:
             return False
         step_budget_s = estimate.decode_worker.ready.capacity.step_budget_s
         # With adaptive roles, a prompt may come to the decode worker at any time and lengthen its steps.
-        may_be_late = self.config.adaptive or estimate.second_token_s > step_budget_s
+        may_be_late = (
+            self.config.adaptive and not self.keeps_pools
+        ) or estimate.second_token_s > step_budget_s
         return may_be_late and waited_s + estimate.second_token_s < self.config.ttft_slo_s
 
     def learn_start(self, estimate: LatencyEstimate, waited_s: float) -> None:

@@ -35,7 +35,7 @@ class Deployment:
 
     @property
     def in_pools(self) -> bool:
-        return self.topology.mode == "disaggregated"
+        return self.topology.mode == "disaggregated" or self.topology.starts_at_a_given_split
 
     @property
     def complexity(self) -> tuple[int, ...]:

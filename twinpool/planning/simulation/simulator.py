@@ -99,7 +99,7 @@ class Simulation:
             delays_first_token=True,
             prefix_aware=deployment.prefix_aware,
         )
-        self.balancer = RoleBalancer(self._router)
+        self.balancer = RoleBalancer(self._router, deployment.topology.starts_at_a_given_split)
         self._refusing, self._connect_s = deployment.early_refusal, 0.0
         for slot in layout.slots:
             self._add_worker(
