@@ -16,6 +16,7 @@ from engine.scheduling.request import Tile
 from prefill_worker.role import MAX_PASSES
 
 _SLOWED_BY_CHUNKS = 1.5
+_SHORTEST_PREFILL_S = 1e-9
 
 
 def estimate_latency(
@@ -30,7 +31,8 @@ def estimate_latency(
 ) -> LatencyEstimate:
     """Of a prompt's `length` tokens, `reuse` spares the prefill of some, and `sent` cross the link."""
     capacity, cached = prefill.ready.capacity, reuse.tokens
-    prefill_s = capacity.prefill_s(cached, length, tiles)
+    # On a noisy machine, a tiny model's profile may find no cost but that of the step itself.
+    prefill_s = max(capacity.prefill_s(cached, length, tiles), _SHORTEST_PREFILL_S)
     is_long = length - cached > capacity.long_prompt_tokens
     ahead_s = _work_ahead_s(prefill, prefill_s, is_long)
     if (ranks := capacity.data_ranks) > 1:  # It goes to the rank with the shortest queue, which may be idle.

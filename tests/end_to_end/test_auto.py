@@ -79,7 +79,9 @@ def test_long_prompts_make_a_worker_change_role_under_running_streams(auto, tiny
             client.result()
     cluster = auto.cluster()
     assert cluster["role_changes"][-1]["role"] == "prefill" and not cluster["kv_transfers"]["failed"]
-    assert "became prefill: prompts that would be slow" in twinpool(auto, "status", key="user")
+    reason = cluster["role_changes"][-1]["reason"]
+    assert reason.startswith(("prompts that would be slow", "pools can serve"))  # Whichever holds first.
+    assert f"became prefill: {reason}" in twinpool(auto, "status", key="user")
 
 
 def test_a_burst_is_refused_by_its_status_and_each_request_is_explained(auto, tiny_oracle):

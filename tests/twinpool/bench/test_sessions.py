@@ -66,7 +66,7 @@ def test_recorded_sessions(tmp_path):
 def test_plan_finds_more_sessions_with_a_tier_than_without(tmp_path):
     folder = write_sessions(tmp_path / "s", turns=30, first_blocks=500, pause_s=30)
     command = f"llama-3.1-8b --hardware h100 --gpus 1 --trace {folder} --max-batch-total-tokens 140000 --json"
-    command += " --max-model-len 65536 --ttft-slo-ms 2000 --itl-slo-ms 100 --kv-offload-gib"
+    command += " --max-model-len 65536 --ttft-slo-ms 1500 --itl-slo-ms 100 --kv-offload-gib"
     without, with_tier = (
         json.loads(CliRunner().invoke(plan, f"{command} {gib}").stdout)["layouts"][0] for gib in (0, 64)
     )

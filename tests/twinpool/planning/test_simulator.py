@@ -11,6 +11,7 @@ from cluster.topology import TopologyConfig
 from engine.distributed.parallel import Parallel
 from engine.errors import SetupError
 from engine.models.config import built_in_spec
+from engine.scheduling.cost import CostModel
 from tests.support.planning import sparse_profile
 from twinpool.bench.report import Slos
 from twinpool.bench.workload import Item, Workload, of_lengths
@@ -139,6 +140,14 @@ def test_hashes_give_cache_hits_and_a_request_that_is_too_long_is_a_miss():
     items = [Item(0, 2048, 2, (0, 1, 2, 3)), Item(1, 2048, 2, (0, 1, 4, 5)), Item(2, 5000, 2)]
     _, summary = simulate(items, max_model_len=4096)
     assert (summary.cached_share, summary.errors) == (0.25, {"longer than the context": 1})
+
+
+@pytest.mark.parametrize("topology", [POOLS, TopologyConfig(workers=2)])
+def test_a_cost_model_with_only_the_cost_of_a_step_still_serves(topology):
+    flat = dataclasses.replace(H100, cost_model=CostModel(0.01, 0, 0, 0, 0))
+    items = of_lengths("1-3000", "1-50", 60, 0).with_random_arrivals(1, 0).at_rate(10).items
+    summary = simulate(items, topology, flat)[1]
+    assert summary.requests == 60 and not summary.errors
 
 
 def test_256_workers():
