@@ -17,6 +17,7 @@ from cluster.protocol.connection import Connection, connect
 HEARTBEAT_EVERY_S = 0.5
 _RETRY_S = 0.1
 _CONNECT_TIMEOUT_S = 3.0
+_GREETING_TIMEOUT_S = 3.0  # A connection may have reached a pod that then vanished without closing it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,7 +93,8 @@ class Uplink:
     async def _shake_hands(self, connection: Connection) -> bool:
         has_joined = False
         try:
-            epoch = (await connection.hear(Greeting)).epoch
+            async with asyncio.timeout(_GREETING_TIMEOUT_S):
+                epoch = (await connection.hear(Greeting)).epoch
             if epoch > self._epoch or (epoch == self._epoch and not self.is_open):
                 connection.say(self._join)
                 if refusal := (await connection.hear(Verdict)).refusal:
