@@ -31,7 +31,9 @@ def private_network():
     with open("/proc/thread-self/ns/net") as home, ExitStack() as stack:
         assert libc.unshare(_CLONE_NEWNET) == 0, os.strerror(ctypes.get_errno())
         stack.callback(libc.setns, home.fileno(), _CLONE_NEWNET)
-        ip("ip link set lo up && ip link add br0 up type bridge && ip address add 10.77.0.1/24 dev br0")
+        # Left to itself, a bridge changes its MAC address as ports come and go, which cuts pods off from it.
+        ip("ip link set lo up && ip link add br0 up address 02:00:00:00:00:01 type bridge")
+        ip("ip address add 10.77.0.1/24 dev br0")
         yield
 
 
