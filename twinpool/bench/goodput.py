@@ -9,6 +9,7 @@ _LONGEST_EXTRAPOLATION = 0.03
 _LONGEST_STEP = 0.8
 _USUAL_SLOPE = 0.35
 _LEAST_SLOPE = 0.02
+_STEEPEST_BORROWED_SLOPE = 1.0  # Another search may have ended at a cliff, which says nothing of this one.
 
 
 def highest_rate(
@@ -44,6 +45,7 @@ def crossing(
     search, one try may be enough. 0 if even `lowest` fails.
     """
     seen: dict[float, float] = {}
+    slope = slope and min(slope, _STEEPEST_BORROWED_SLOPE)
     while True:
         seen[rate] = found = surplus(rate)
         low = max((each for each in seen if seen[each] >= 0), default=None)

@@ -12,6 +12,7 @@ from tests.support.browser import read_report
 from tests.support.chart import render
 from tests.support.planning import SPARSE
 from twinpool import cli
+from twinpool.bench.goodput import crossing
 from twinpool.bench.report import Slos
 from twinpool.bench.workload import of_lengths
 from twinpool.planning import planner
@@ -229,3 +230,8 @@ def test_the_report_has_every_chart_and_replaces_no_other_file(plan, tmp_path):
     assert charts["The winner's workers"] >= 40
     with pytest.raises(SetupError, match="was not written by this command"):
         plan(f"{line} {trace}")
+
+
+def test_the_slope_of_another_layouts_cliff_does_not_pass_a_rate_that_fails():
+    found, _ = crossing(lambda rate: 0.4 * (1 - rate / 35), 50, 1, 1000, slope=20)
+    assert found == pytest.approx(35, rel=0.04)
