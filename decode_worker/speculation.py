@@ -1,111 +1,62 @@
-"""N-gram speculation: drafts a stream's next tokens from where its last few occurred before.
+"""Decides which draft tokens a step checks. They come from n-gram lookup, or from a draft model.
 
-A draft token is one more row in the step, at the position after the row before it. A sample depends only on
-the logits, the seed and the position, so the row after an accepted draft samples what a later step would.
-
-Every token is compared with what the lookup would have drafted, whether or not that draft was run. So the
-acceptance rate is known at no cost, and rows are spent only where they should raise the tokens a second.
+A stream's draft tokens follow its last token in one chunk, and each of them gets logits. A sample depends
+only on the logits, the seed and the position, so the row of an accepted draft samples what a later step
+would. Rows are spent only where they should raise the tokens a second.
 """
 
 from operator import attrgetter
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
+from decode_worker.draft_model import DraftLimits, DraftModel
+from decode_worker.ngram_lookup import NgramLookup
+from engine.scheduling.plan import Chunk
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Sequence
 
-_MATCH_LENGTHS = (2, 3, 5, 8)  # The n-grams that a search tries. A match then grows while it stays right.
-_LONG_MATCH = 16  # An acceptance rate is kept for each match length up to this.
-_AVERAGED_TOKENS = 32  # The span of the acceptance rates' moving average.
-_MIN_ACCEPTANCE = 0.25  # Even a row that the cost model calls free costs something.
+_MIN_ACCEPTANCE = 0.2  # Even a row that the cost model calls free costs something.
 
 
 class _Draft(NamedTuple):
     acceptance: float  # The chance that this draft and the stream's drafts before it are all accepted.
     sequence: Sequence
+    decode: Chunk
     position: int
     token_id: int
 
 
-class _Lookup:
-    """One stream's n-gram match. Tokens are kept as characters, so `str.rfind` searches with no index."""
-
-    def __init__(self, tokens: list[int]) -> None:
-        self.text = "".join(map(chr, tokens))
-        self.source = 0  # The position after the earlier occurrence, from which drafts are copied.
-        self.match_length = 0
-        self.search()
-
-    def search(self) -> None:
-        self.match_length = 0
-        for length in _MATCH_LENGTHS:
-            start = self.text.rfind(self.text[-length:], 0, -1)
-            if start < 0:
-                return
-            self.source = start + length
-            self.match_length = length
-
-    def draft(self, ahead: int) -> int:
-        """The token `ahead` positions after the next. A copy that reaches the text's end starts over."""
-        return ord(self.text[self.source + ahead % (len(self.text) - self.source)])
-
-
 class Speculator:
-    def __init__(self, scheduler: Scheduler, max_draft_tokens: int) -> None:
-        self._scheduler, self._max_draft_tokens = scheduler, max_draft_tokens
-        self._lookups = WeakKeyDictionary[Sequence, _Lookup]()
-        self._acceptance = [length / (length + 3) for length in range(_LONG_MATCH + 1)]  # By match length.
+    def __init__(self, scheduler: Scheduler, draft_limits: DraftLimits | None) -> None:
+        self._scheduler = scheduler
+        self._lookup = NgramLookup()
+        self.model = draft_limits and DraftModel(draft_limits, scheduler.budget, self._lookup.acceptance)
 
     def add_drafts(self, max_rows: int) -> None:
         """Adds draft tokens to the step being planned, unless it has prompt tokens, which use time better."""
         scheduler, budget = self._scheduler, self._scheduler.budget
-        if budget.prefill_tokens:
+        if budget.has_prefill or budget.streams >= max_rows:
             return
-        drafts = [draft for sequence in scheduler.planned for draft in self._propose(sequence)]
+        drafts = [draft for planned in scheduler.planned for draft in self._propose(*planned)]
         drafts.sort(key=attrgetter("acceptance"), reverse=True)
         expected_tokens = float(budget.streams)
-        stopped: set[int] = set()  # Streams with a draft left out, which voids their later ones.
-        for acceptance, sequence, position, token_id in drafts:
+        for acceptance, sequence, decode, position, token_id in drafts:
             if budget.streams + budget.draft_tokens >= max_rows:
                 return
-            if sequence.id in stopped:
-                continue
+            is_next = position == decode.position + len(decode.token_ids)  # None before it was left out.
             pays = acceptance > expected_tokens * budget.draft_overhead(position)
-            if pays and scheduler.add_draft(sequence, position, token_id):
+            if is_next and pays and scheduler.add_draft(sequence, decode, token_id):
                 expected_tokens += acceptance
-            else:
-                stopped.add(sequence.id)
 
-    def _propose(self, sequence: Sequence) -> list[_Draft]:
-        if sequence.request.sampling.logits_processing:  # Its samples depend on the tokens before them.
-            return []
-        lookup = self._updated_lookup(sequence)
-        length = len(sequence.tokens)
-        first = sequence.computed_tokens  # One more than `length` while a token is pending.
+    def _propose(self, sequence: Sequence, decode: Chunk) -> list[_Draft]:
+        candidates = (self.model and self.model.drafts(sequence)) or self._lookup.drafts(sequence)
+        first = decode.position + 1  # One past the sequence's length while a token is pending.
+        end = min(first + self._scheduler.budget.limits.speculative_tokens, sequence.final_length - 1)
         drafts = []
         acceptance = 1.0
-        for position in range(length, min(first + self._max_draft_tokens, sequence.final_length - 1)):
-            ahead = position - length
-            acceptance *= self._acceptance[min(lookup.match_length + ahead, _LONG_MATCH)]
+        for position, (token_id, chance) in zip(range(len(sequence.tokens), end), candidates, strict=False):
+            acceptance *= chance
             if acceptance < _MIN_ACCEPTANCE:
                 break
             if position >= first:
-                drafts.append(_Draft(acceptance, sequence, position, lookup.draft(ahead)))
+                drafts.append(_Draft(acceptance, sequence, decode, position, token_id))
         return drafts
-
-    def _updated_lookup(self, sequence: Sequence) -> _Lookup:
-        """Feeds a stream's new tokens to its lookup, and learns from whether it would have drafted them."""
-        lookup = self._lookups.get(sequence)
-        if lookup is None:
-            lookup = self._lookups[sequence] = _Lookup(sequence.tokens)
-        for token_id in sequence.tokens[len(lookup.text) :]:
-            was_right = lookup.match_length > 0 and lookup.draft(0) == token_id
-            length = min(lookup.match_length, _LONG_MATCH)
-            self._acceptance[length] += (float(was_right) - self._acceptance[length]) / _AVERAGED_TOKENS
-            lookup.text += chr(token_id)
-            if was_right:
-                lookup.source += 1
-                lookup.match_length += 1
-            else:
-                lookup.search()
-        return lookup

@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from cluster.cluster import Cluster, RemoteConfig
@@ -27,6 +27,7 @@ from twinpool.settings.declaration import Settings
 
 if TYPE_CHECKING:
     from twinpool.observability.tracing import Tracing
+    from twinpool.serving.draft_model import Draft
     from twinpool.serving.model import Model
 
 log = logging.getLogger("twinpool")
@@ -173,6 +174,16 @@ def _tracing(settings: Settings, model: "Model") -> AbstractContextManager["Trac
 
 
 def _model_source(settings: Settings, model: "Model", spans_nodes: bool) -> ModelSource:
+    return replace(
+        _weights_source(settings, model, spans_nodes),
+        eos_token_ids=model.tokenizer.eos_token_ids,
+        tokenizer=model.tokenizer_source,
+        tokenizer_commit=model.tokenizer_commit,
+        draft=_weights_source(settings, model.draft, spans_nodes) if model.draft else None,
+    )
+
+
+def _weights_source(settings: Settings, model: "Model | Draft", spans_nodes: bool) -> ModelSource:
     # Another node has its own copy of a hub's model, in a folder of its own.
     by_name = spans_nodes or not model.folder
     name, commit = (model.source, model.commit) if by_name else (str(model.folder), None)
@@ -180,16 +191,13 @@ def _model_source(settings: Settings, model: "Model", spans_nodes: bool) -> Mode
     return ModelSource(
         name=name,
         spec=model.spec,
-        eos_token_ids=model.tokenizer.eos_token_ids,
         commit=commit,
         weights_id=None if is_dummy else _fetch_weights_id(model, spans_nodes, settings.download_dir),
-        tokenizer=model.tokenizer_source,
-        tokenizer_commit=model.tokenizer_commit,
         download_dir=settings.download_dir,
     )
 
 
-def _fetch_weights_id(model: "Model", spans_nodes: bool, download_dir: str | None) -> str | None:
+def _fetch_weights_id(model: "Model | Draft", spans_nodes: bool, download_dir: str | None) -> str | None:
     """Downloads the weights if the workers are on this node: once, and with a progress bar."""
     from engine.models.checkpoint import Checkpoint  # It imports torch.
 

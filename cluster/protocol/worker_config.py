@@ -43,6 +43,7 @@ class EngineConfig:
     enable_prefix_caching: bool | None = None
     handoff_timeout_s: float | None = None
     speculative_tokens: int | None = None
+    speculative_model: str | None = None
     kv_offload_gib: float | None = None
     kv_disk_path: str | None = None
     kv_disk_gib: float | None = None
@@ -62,6 +63,7 @@ class ModelSource:
     tokenizer: str | None = None  # A folder or a hub name, if it is not the model's own.
     tokenizer_commit: str | None = None
     download_dir: str | None = None
+    draft: "ModelSource | None" = None  # Of `--speculative-model`.
 
     def check_weights(self, weights_id: str) -> None:
         """Refuses changed weights: workers exchange KV and resume each other's requests."""
@@ -95,6 +97,11 @@ class WorkerConfig:
     context_is_agreed: bool = False  # `engine_config.max_model_len` is what the running cluster serves.
     silence_timeout_s: float = 10.0  # After this, it looks for a new controller or gives a front end up.
     claim_timeout_s: float = 0.0  # How long it waits while nothing listens at the controller's address.
+
+    @property
+    def draft(self) -> ModelSource | None:
+        """The draft model, if this worker could ever use it."""
+        return None if self.role == "prefill" else self.model.draft
 
     @property
     def shard(self) -> Shard:

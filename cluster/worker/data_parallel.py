@@ -94,7 +94,7 @@ class DataParallelPolicy:
             samples = 0
             for chunk in plan:
                 chunk.batch_slot = chunk.batch_slot * count + rank
-                samples += chunk.sampling is not None
+                samples += chunk.samples
             if plan:
                 joined += plan
                 parts.append((rank, samples))

@@ -31,6 +31,7 @@ _MEASURING_NOISE = 0.02
 _HOST_TIER_FRACTION, _MOST_HOST_FRACTION = 0.5, 0.9
 _HOST_TIER_POOLS = 8  # The default's limit, in sizes of the KV pool.
 _COPY_BYTES = 64 << 20
+_DRAFT_MODEL_TOKENS = 8
 
 _Value = TypeVar("_Value")
 
@@ -62,6 +63,11 @@ class Derivation:
         if engine_config.max_num_batched_tokens and engine_config.max_num_batched_tokens < most:
             most, why = engine_config.max_num_batched_tokens, "--max-num-batched-tokens"
         self.max_num_seqs = self._set("max_num_seqs", most, why)
+        self._set("speculative_model", "none")
+        most, why_not_0 = (
+            (_DRAFT_MODEL_TOKENS, "a draft model") if engine_config.speculative_model else (0, None)
+        )
+        self._speculative_tokens = self._set("speculative_tokens", most, why_not_0)
 
     @property
     def largest_chunk(self) -> int:
@@ -109,10 +115,10 @@ class Derivation:
         batched = self._set(
             "max_num_batched_tokens", ceiling + self.max_num_seqs, "prompt tokens + sequences"
         )
-        if config.speculative_tokens and self._spec.states:
+        if self._speculative_tokens and self._spec.states:
             raise SetupError(
-                "--speculative-tokens cannot be used with this model: some of its layers keep a state, which "
-                "cannot go back when a draft token is rejected"
+                f"--speculative-{'model' if config.speculative_model else 'tokens'} cannot be used with this "
+                "model: some of its layers keep a state, which cannot go back when a draft token is rejected"
             )
         return StepLimits(
             max_num_batched_tokens=batched,
@@ -121,7 +127,7 @@ class Derivation:
             chunking=chunking,
             dynamic_chunking_smooth_factor=self._set("dynamic_chunking_smooth_factor", 0.75),
             stages=self._stages,
-            speculative_tokens=self._set("speculative_tokens", 0),
+            speculative_tokens=self._speculative_tokens,
             encoder=self._encoder_limits(encoder_flop_s),
         )
 
@@ -148,9 +154,11 @@ class Derivation:
         if not asked:
             return None
         step_tokens = self._config.max_num_batched_tokens or self.largest_chunk + self.max_num_seqs
+        if self._role == "decode":  # Its only longer chunks are decodes with draft tokens.
+            step_tokens = self._speculative_tokens and max(self.max_num_seqs, 1 + self._speculative_tokens)
         return GraphLimits(
             max_batch_size=min(asked, self.max_num_seqs),
-            max_tokens=0 if self._role == "decode" else min(step_tokens, MAX_GRAPH_TOKENS),
+            max_tokens=min(step_tokens, MAX_GRAPH_TOKENS),
             max_num_seqs=self.max_num_seqs,
             context_length=self.max_model_len,
             decode_graphs=self._role != "prefill",

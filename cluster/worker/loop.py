@@ -65,9 +65,10 @@ class Worker:
         times_steps: bool = False,
         rank_group: RankGroup | None = None,
         copier: Copier | None = None,
+        draft_runner: Runner | None = None,
     ) -> None:
         self._policy = policy
-        self._runner = runner
+        self._runner, self._draft_runner = runner, draft_runner
         self._send = send
         self._changed = threading.Condition()
         self._overlap = overlap
@@ -142,6 +143,8 @@ class Worker:
             self._run_pipeline(stages)
         running: Step | None = None
         while not self._stopping:
+            if self._draft_runner and not running:
+                self._run_draft_steps(self._draft_runner)
             plan, progress = self._next_plan(wait=running is None)
             if not running:
                 self._step_started_s = time.monotonic()
@@ -170,6 +173,28 @@ class Worker:
         with self._changed:
             self._stopping = True
             self._changed.notify()
+
+    def _run_draft_steps(self, runner: Runner) -> None:
+        policy = self._policy
+        assert isinstance(policy, WorkerPolicy) and policy.draft_model
+        while True:
+            started_s = time.monotonic()
+            with self._changed:
+                if not (plan := policy.plan_draft_step()):
+                    return
+                self._allow_time_for(policy.draft_model.predicted_s)
+            try:
+                samples = runner.run(plan)
+            except MemoryError:
+                samples = None
+            with self._changed:
+                if samples is None:
+                    policy.draft_step_out_of_memory()
+                else:
+                    policy.draft_model.commit(samples, time.monotonic() - started_s)
+
+    def _allow_time_for(self, predicted_s: float) -> None:
+        self._overdue_s = time.monotonic() + self._step_slack_s + _OVERDUE_FACTOR * predicted_s
 
     def _run_pipeline(self, stages: int) -> None:
         """Keeps a step in flight for each pipeline stage.
@@ -236,8 +261,7 @@ class Worker:
                 self._progress = None  # `_flush` sets it.
                 policy_changed = self._flush()
                 if plan or not wait:
-                    allowed_s = self._step_slack_s + _OVERDUE_FACTOR * self._policy.predicted_s
-                    self._overdue_s = time.monotonic() + allowed_s
+                    self._allow_time_for(self._policy.predicted_s)
                     return plan, self._progress
                 if not policy_changed:
                     self._overdue_s = math.inf

@@ -1,8 +1,8 @@
 """Everything that a worker decides: the prefill and decode roles over one scheduler. Pure.
 
 Messages go in at any time, through `handle`. `plan` starts a step, which `commit` or `out_of_memory` ends,
-and more steps may be planned while it runs. `take_outbox` returns the events to send to the router, and the
-transfers and copies to start.
+and more steps may be planned while it runs. While none runs, `plan_draft_step` gives a draft model's.
+`take_outbox` returns the events to send to the router, and the transfers and copies to start.
 """
 
 from dataclasses import astuple, dataclass
@@ -24,6 +24,7 @@ from cluster.protocol.messages import (
     Submit,
     WorkerCapacity,
 )
+from decode_worker.draft_model import DraftLimits
 from decode_worker.role import DecodeRole
 from decode_worker.speculation import Speculator
 from engine.scheduling.budget import MIN_CHUNK_TOKENS, Budget, StepCost, StepLimits
@@ -68,6 +69,7 @@ class WorkerLimits:
     pool: PoolLimits
     prefill: PrefillLimits
     tiers: TierLimits | None = None
+    draft: DraftLimits | None = None  # Set where there is a draft model.
 
 
 class WorkerPolicy:
@@ -89,7 +91,8 @@ class WorkerPolicy:
             self.fetches = Fetches(tiers, self.scheduler.kv, cost)
         self._speculator: Speculator | None = None
         if limits.step.speculative_tokens and limits.step.stages == 1:
-            self._speculator = Speculator(self.scheduler, limits.step.speculative_tokens)
+            self._speculator = Speculator(self.scheduler, limits.draft)
+        self.draft_model = self._speculator.model if self._speculator else None
         self._oom_steps = 0
         self._steps_since_oom = 0
         self._slow_steps = 0  # In a row, that were minimal and still missed the ITL SLO.
@@ -181,6 +184,12 @@ class WorkerPolicy:
             return []  # Preempting frees nothing until the running step has ended.
         if scheduler.awaits_drafts:
             return []
+        if (
+            scheduler.steps_running
+            and self.draft_model
+            and self.draft_model.would_draft(*self._to_draft_for())
+        ):
+            return []  # It needs the running step's tokens.
         self.decode.schedule_streams(self.prefill.preempt)
         scheduler.batch_cap.update(scheduler.budget.affordable_streams)
         self.decode.admit(now_s)
@@ -190,13 +199,22 @@ class WorkerPolicy:
         self.decode.schedule_recomputes()
         for sequence in self.prefill.schedule(admitting=not self.decode.waiting):
             self.decode.start_stream(sequence)
-        recently_out_of_memory = self._oom_steps and self._steps_since_oom < RECOVERY_STEPS
-        if self._speculator and not recently_out_of_memory:
-            self._speculator.add_drafts(self._limits.step.most_rows(scheduler.batch_cap.memory_cap))
+        if self._speculator:
+            self._speculator.add_drafts(self._rows_with_drafts)
         plan = scheduler.start_step()
+        scheduler.budget.drafting_s = 0.0
         if self._unstarted:
             self._report_started(plan)
         return plan
+
+    def plan_draft_step(self) -> Plan:
+        """The draft model's next step, which its `commit` ends. If it is empty, it is time for `plan`."""
+        return self.draft_model.plan(*self._to_draft_for()) if self.draft_model else []
+
+    def draft_step_out_of_memory(self) -> None:
+        """Nothing needs undoing. Drafting pauses, as after any step that ran out."""
+        self._steps_since_oom = 0
+        self._oom_steps += 1
 
     def commit(self, samples: list[Sample], step_s: float, now_s: float) -> None:
         """Ends the oldest running step."""
@@ -283,6 +301,8 @@ class WorkerPolicy:
         """Corrects the budget and the batch cap by how long a step took."""
         budget, batch_cap, limits = self.scheduler.budget, self.scheduler.batch_cap, self._limits.step
         budget.observe(cost, step_s)
+        if self.draft_model:
+            self.draft_model.forget_a_little()
         self._steps_since_oom += 1
         if self._steps_since_oom % RECOVERY_STEPS == 0:
             budget.prefill_ceiling = min(2 * budget.prefill_ceiling, limits.max_batch_prefill_tokens)
@@ -305,6 +325,19 @@ class WorkerPolicy:
     @property
     def _num_running(self) -> int:
         return len(self.prefill.admitted) + len(self.decode.running)
+
+    @property
+    def _rows_with_drafts(self) -> int:
+        """The most rows that draft tokens may bring a step to."""
+        if self._oom_steps and self._steps_since_oom < RECOVERY_STEPS:
+            return 0
+        return self._limits.step.most_rows(self.scheduler.batch_cap.memory_cap)
+
+    def _to_draft_for(self) -> tuple[list[Sequence], int]:
+        """The streams, and the rows to fill. A step with prompt tokens has no drafts."""
+        streams = self.decode.running
+        has_prefill = not self.prefill.is_idle or any(each.remaining_tokens > 1 for each in streams)
+        return streams, 0 if has_prefill else self._rows_with_drafts
 
     def _recompute_spoiled(self) -> None:
         for sequence in self.scheduler.take_spoiled():

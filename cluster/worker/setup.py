@@ -11,6 +11,7 @@ from cluster.worker.loop import Worker
 from cluster.worker.policy import WorkerLimits, WorkerPolicy
 from cluster.worker.rank_group import RankGroup
 from cluster.worker.startup.device import ClaimedDevice, claim_device
+from cluster.worker.startup.draft import LoadedDraft, draft_bytes_per_block, load_draft
 from cluster.worker.startup.memory import measure_memory
 from cluster.worker.startup.model import LoadedModel, load_model
 from cluster.worker.startup.progress import SendEvents
@@ -41,6 +42,7 @@ class Rank:
     max_model_len: int
     summary: str  # For the log: each limit and its origin, and the memory budget.
     tiers: OpenTiers | None = None
+    draft_runner: Runner | None = None
 
     @property
     def copier(self) -> Copier | None:
@@ -69,6 +71,7 @@ def prepare_rank(config: WorkerConfig, send: SendEvents, leader: Callable[[], Le
     loaded = load_model(config, claimed, rank_group.groups, send)
     profile = profile_steps(config, claimed, loaded, derivation, send)
     step_limits = derivation.step_limits(profile.cost, profile.encoder_flop_s)
+    draft = load_draft(config, claimed, derivation, send)
 
     send([Starting("sizing its KV pool")])
     memory = measure_memory(
@@ -79,12 +82,18 @@ def prepare_rank(config: WorkerConfig, send: SendEvents, leader: Callable[[], Le
         step_limits=step_limits,
         total_bytes=total_bytes,
         graphs_bytes=profile.graphs_bytes,
+        draft=draft,
     )
     shard_block_bytes = block_bytes(config.shard.spec, loaded.dtype)
     state_blocks = config.shard.spec.state_blocks(loaded.dtype.itemsize)
-    limits = derivation.worker_limits(step_limits, memory, shard_block_bytes, state_blocks)
+    pool_block_bytes = shard_block_bytes + draft_bytes_per_block(config, claimed)
+    limits = derivation.worker_limits(step_limits, memory, pool_block_bytes, state_blocks)
     cache = KVCache(config.shard.spec, limits.pool.kv_blocks, loaded.dtype, platform.device)
     runner = build_runner(loaded.model, cache, profile.graph_limits, send)
+    draft_runner = None
+    if draft:
+        draft_runner, draft_limits = draft.open(config, limits, send)
+        limits = dataclasses.replace(limits, draft=draft_limits)
 
     links = _link_settings(config, claimed, loaded)
     (negated_host_bytes,) = rank_group.groups.all_reduce_max(
@@ -108,9 +117,9 @@ def prepare_rank(config: WorkerConfig, send: SendEvents, leader: Callable[[], Le
             if config.parallel.ranks > 1
             else ""
         ),
-        _describe_steps(profile, step_limits),
+        _describe_steps(profile, step_limits, draft),
         *derivation.lines(),
-        *memory.table(limits.pool.kv_blocks * shard_block_bytes),
+        *memory.table(limits.pool.kv_blocks * pool_block_bytes),
     ]
     return Rank(
         config=config,
@@ -118,6 +127,7 @@ def prepare_rank(config: WorkerConfig, send: SendEvents, leader: Callable[[], Le
         runner=runner,
         links=links,
         tiers=tiers,
+        draft_runner=draft_runner,
         limits=limits,
         machine=Machine(description, gpu_bytes, block_bytes(config.model.spec, loaded.dtype), profile.cost),
         max_model_len=derivation.max_model_len,
@@ -153,6 +163,7 @@ def build_worker(rank: Rank, send: SendEvents) -> tuple[Worker, Ready]:
         times_steps=config.times_steps,
         rank_group=rank.rank_group,
         copier=rank.copier,
+        draft_runner=rank.draft_runner,
     )
     ready = Ready(
         kv_blocks_total=data_ranks * rank.limits.pool.kv_blocks,
@@ -204,10 +215,11 @@ def _describe(config: WorkerConfig, claimed: ClaimedDevice, loaded: LoadedModel)
     return ", ".join(parts)
 
 
-def _describe_steps(profile: StepProfile, step_limits: StepLimits) -> str:
+def _describe_steps(profile: StepProfile, step_limits: StepLimits, draft: LoadedDraft | None) -> str:
     decode_ms = 1000 * profile.cost.decodes_s(1, 128)
     chunk_ms = 1000 * profile.cost.shape_s([(0, step_limits.max_batch_prefill_tokens)])
     return (
         f"steps ({'cached' if profile.was_cached else 'new'} profile): "
         f"{decode_ms:.1f} ms for one stream, {chunk_ms:.0f} ms for a full chunk"
+        + (f", {1000 * draft.profile.cost.decodes_s(1, 128):.1f} ms for a draft token" if draft else "")
     )

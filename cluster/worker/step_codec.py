@@ -20,7 +20,7 @@ _ANY_SAMPLING = SamplingParams()
 class EncodedStep:
     """Each field of bytes is an array of int64."""
 
-    # For each: table row, admission, position, tokens, whether it samples, tokens to score, state entries,
+    # For each: table row, admission, position, tokens, samples, tokens to score, state entries,
     # adapter slot, RoPE shift, tiles.
     chunks: bytes
     token_ids: bytes
@@ -44,9 +44,8 @@ class StepEncoder:
         chunks: list[int] = []
         token_ids: list[int] = []
         for chunk, row in zip(plan, rows, strict=True):
-            samples = chunk.sampling is not None
             scored = len(chunk.scoring.token_ids) if chunk.scoring else 0
-            chunks += (row, chunk.admission, chunk.position, len(chunk.token_ids), samples, scored)
+            chunks += (row, chunk.admission, chunk.position, len(chunk.token_ids), chunk.samples, scored)
             chunks += (*chunk.state_entries, chunk.adapter_slot, chunk.rope_shift, len(chunk.tiles))
             tiles += chunk.tiles
             token_ids += chunk.token_ids
@@ -85,6 +84,7 @@ class StepDecoder:
                 batch_slot=row,
                 admission=admission,
                 scoring=Scoring((0,) * scored, 0) if scored else None,
+                draft_tokens=max(0, samples - 1),
                 state_entries=(state_read, state_written),
                 adapter_slot=adapter_slot,
                 tiles=tuple(islice(tiles, tile_count)),

@@ -14,7 +14,7 @@ from engine.kernels.attention.metadata import AttentionMetadata, Bucket, Chunks,
 from engine.kernels.interface import Kernels
 from engine.platforms.device import to_device
 from engine.scheduling.blocks import BLOCK_SIZE
-from engine.scheduling.plan import Plan
+from engine.scheduling.plan import Plan, sampled_rows
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Batch:
     positions: torch.Tensor  # [tokens], as RoPE counts them
     adapter_slots: torch.Tensor  # [tokens]
     sampled_rows: torch.Tensor  # The tokens whose logits are wanted.
-    sampled_chunks: Sequence[int]  # The chunks that those tokens end.
+    sampled_chunks: Sequence[int]  # The chunks that sample.
     attention: AttentionMetadata
     plan: Plan
     images: BatchImages | None = None
@@ -57,7 +57,7 @@ class Batch:
         return host_batch.to_device(kernels, tables, host_batch.bucket)
 
     def sampled_only(self, backend: AttentionBackend) -> "Batch":
-        """The sampled tokens as decodes, for a layer whose KV is in the cache already."""
+        """Each sampling chunk's last token as a decode, for a layer whose KV is in the cache already."""
         rows, chunks, sampled = self.sampled_rows, self.attention.chunks, list(self.sampled_chunks)
         last_positions = (chunks.positions + chunks.lengths - 1)[sampled]
         decodes = Chunks(last_positions, np.ones_like(last_positions), chunks.table_rows[sampled])
@@ -109,7 +109,7 @@ class HostBatch:
         work_words = kernels.attention.work_list_size(bucket)
         offsets = _offsets(bucket, kv_groups, work_words)
         ids_at, positions_at, adapters_at, slots_at, sampled_at, work_at, size = offsets
-        positions, rows, last_tokens = self._by_token()
+        positions, rows = self._by_token()
 
         packed = np.zeros(size, np.int64)
         packed[ids_at : ids_at + tokens] = self.token_ids
@@ -121,8 +121,9 @@ class HostBatch:
         slots = packed[slots_at : slots_at + kv_groups * padded].reshape(kv_groups, padded)
         slots[:, :tokens] = tables.slots(rows, positions)
         slots[:, tokens:] = padding_block * BLOCK_SIZE
-        sampled_end = sampled_at + len(self.sampled_chunks)
-        packed[sampled_at:sampled_end] = last_tokens[self.sampled_chunks]
+        sampled = self.sampled_chunks if self.bucket.max_query_len == 1 else sampled_rows(self.plan)
+        sampled_end = sampled_at + len(sampled)
+        packed[sampled_at:sampled_end] = sampled
         kernels.attention.plan(self.chunks, bucket, packed[work_at:].view(np.int32)[:work_words])
 
         flat = to_device(packed, torch.int64, kernels.device)
@@ -145,15 +146,14 @@ class HostBatch:
             plan=self.plan,
         )
 
-    def _by_token(self) -> tuple[IntArray, IntArray, IntArray]:
-        """Each token's position and table row, and the index of each chunk's last token."""
-        chunks, tokens = self.chunks, len(self.token_ids)
+    def _by_token(self) -> tuple[IntArray, IntArray]:
+        """Each token's position and table row."""
+        chunks = self.chunks
         if self.bucket.max_query_len == 1:
-            return chunks.positions, chunks.table_rows, np.arange(tokens)
-        ends = chunks.lengths.cumsum()
-        starts = ends - chunks.lengths
-        positions = np.arange(tokens) + (chunks.positions - starts).repeat(chunks.lengths)
-        return positions, chunks.table_rows.repeat(chunks.lengths), ends - 1
+            return chunks.positions, chunks.table_rows
+        starts = chunks.lengths.cumsum() - chunks.lengths
+        positions = np.arange(len(self.token_ids)) + (chunks.positions - starts).repeat(chunks.lengths)
+        return positions, chunks.table_rows.repeat(chunks.lengths)
 
 
 def packed_size(bucket: Bucket, kv_groups: int, kernels: Kernels) -> int:
@@ -166,5 +166,5 @@ def _offsets(bucket: Bucket, kv_groups: int, work_words: int) -> list[int]:
 
     Each starts on 16 bytes, or Triton would compile a kernel for both cases.
     """
-    sizes = (*[bucket.tokens] * 3, kv_groups * bucket.tokens, bucket.chunks, -(-work_words // 2))
+    sizes = (*[bucket.tokens] * 3, kv_groups * bucket.tokens, bucket.tokens, -(-work_words // 2))
     return list(accumulate((size + size % 2 for size in sizes), initial=0))

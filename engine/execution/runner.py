@@ -20,7 +20,7 @@ from engine.sampling.logprobs import ROWS_AT_ONCE, Scores
 from engine.sampling.sampler import SampledTokens, Sampler
 from engine.scheduling.blocks import BLOCK_SIZE
 from engine.scheduling.kv.states import MOST_STATES
-from engine.scheduling.plan import PENDING, Plan
+from engine.scheduling.plan import PENDING, Plan, sampled_rows, sampling_chunks
 from engine.scheduling.request import PromptScores, Sample
 
 
@@ -42,7 +42,7 @@ class Step:
     scored: list[_ScoredTokens]
 
     def samples(self) -> list[Sample]:
-        """A sample for each chunk that asked for one."""
+        """In the order of `sampling_chunks`."""
         return self.sampled.samples()
 
     def prompt_scores(self) -> list[PromptScores]:
@@ -100,8 +100,7 @@ class Runner:
         try:
             logits, scored = self._forward(plan, last_sampled, progress)
             assert logits is not None
-            sampling_chunks = [chunk for chunk in plan if chunk.sampling]
-            return Step(self.sampler.sample(logits, sampling_chunks, last_sampled), scored)
+            return Step(self.sampler.sample(logits, sampling_chunks(plan), last_sampled), scored)
         except RuntimeError as error:
             # torch has a type for this on a GPU, and only a message on a CPU.
             if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
@@ -180,8 +179,9 @@ class Runner:
         if not model.shard.is_leader:
             return None, []
         rows = first_rows[own.order[0]] + own.order[1]
-        last_rows = rows[own.all_chunks.lengths.cumsum() - 1][[bool(chunk.sampling) for chunk in plan]]
-        logits = model.head(gathered.index_select(0, to_device(last_rows, torch.int64, device)))
+        logits = model.head(
+            gathered.index_select(0, to_device(rows[sampled_rows(plan)], torch.int64, device))
+        )
         if not any(chunk.scoring for chunk in plan):
             return logits, []
         return logits, self._score(plan, gathered.index_select(0, to_device(rows, torch.int64, device)))

@@ -117,7 +117,8 @@ class Decoder(Model):
 
     def __call__(self, batch: Batch, cache: KVCache, progress: LayerProgress | None = None) -> torch.Tensor:
         unsampled = len(batch.positions) - len(batch.sampled_rows)
-        if unsampled < _WORTH_SKIPPING:
+        has_drafts = len(batch.sampled_rows) > len(batch.sampled_chunks)
+        if unsampled < _WORTH_SKIPPING or has_drafts:
             return super().__call__(batch, cache, progress)
         # Of the last layer, the other rows need only their keys and values.
         hidden, last = self._stage_input(batch), len(self.layers) - 1

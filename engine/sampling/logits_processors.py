@@ -2,6 +2,7 @@
 
 import math
 from array import array
+from copy import copy
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -58,6 +59,14 @@ class _Adjustments:
             self.scales[entry] = processing.repetition_penalty
             self.penalties[entry] = processing.presence_penalty + processing.frequency_penalty * count
 
+    def after(self, drafts: list[int]) -> "_Adjustments":
+        """A copy that also counts these tokens."""
+        other = copy(self)
+        for table in ("token_ids", "biases", "scales", "penalties", "_entry_of", "_output_counts"):
+            setattr(other, table, copy(getattr(self, table)))
+        other.extend(drafts)
+        return other
+
     @property
     def banned_token_ids(self) -> tuple[int, ...]:
         output_tokens = self.length - len(self._request.prompt)
@@ -89,8 +98,9 @@ class LogitsProcessors:
             if sequence := chunk.history:
                 if sequence not in self._adjustments:
                     self._adjustments[sequence] = _Adjustments(sequence.request)
-                adjustments = by_row[row] = self._adjustments[sequence]
+                adjustments = self._adjustments[sequence]
                 adjustments.extend(tokens_since(adjustments.length, chunk, previous) or [])
+                by_row[row] = adjustments.after(chunk.drafts) if chunk.draft_tokens else adjustments
         if not by_row:
             return
         _adjust(logits, {row: each for row, each in by_row.items() if each.token_ids})

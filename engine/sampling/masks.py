@@ -23,7 +23,7 @@ _ENDED = f"a token took over {TOKEN_CPU_S:g} s, or too much memory; simplify it"
 
 # A bit for each token that may come next, or why none may, or None if the mask is not ready.
 Mask = bytes | str | None
-_Masks = dict[int, bytes | str]  # By cursor id.
+_Masks = dict[int, list[bytes | str]]  # By cursor id: its next mask, and those after its draft tokens.
 
 
 class Cursor:
@@ -36,20 +36,24 @@ class Cursor:
         self.compiled = compiled
         self.length = prompt_length  # How many of the sequence's tokens lie before this place.
         self.new_token_ids: list[int] = []  # Sampled since `job` was started.
+        self.drafts: list[int] = []  # Of the step that is being sampled.
         self.job: Future[_Masks] | None = None
+        self.drafts_of_job: list[int] = []
 
-    def extend(self, token_ids: list[int]) -> None:
+    def extend(self, token_ids: list[int], drafts: list[int]) -> None:
         self.length += len(token_ids)
         self.new_token_ids += token_ids
+        self.drafts = drafts
 
-    @property
-    def mask(self) -> Mask:
-        if not (self.job and self.job.done()):
+    def mask_after(self, drafts: list[int]) -> Mask:
+        """There is none after a draft token that the grammar forbids."""
+        if not (self.job and self.job.done()) or drafts != self.drafts_of_job[: len(drafts)]:
             return None
         try:
-            return self.job.result()[self.id]
+            masks = self.job.result()[self.id]
         except SandboxEndedError:
             return _ENDED
+        return masks[len(drafts)] if len(drafts) < len(masks) else None
 
 
 class _Compiled:
@@ -71,12 +75,12 @@ class _Compiled:
         return not self.is_busy and self.sandbox.has_ended
 
     def advance(self, cursors: list[Cursor]) -> Future[_Masks]:
-        token_ids = {each.id: each.new_token_ids for each in cursors}
+        token_ids = {each.id: (each.new_token_ids, each.drafts) for each in cursors}
         in_use = {each.id for each in self.cursors.values()}
         job = self._thread.submit(self.sandbox.call, TOKEN_CPU_S, Matchers.advance, token_ids, in_use)
         for cursor in cursors:
             cursor.new_token_ids = []
-            cursor.job = job
+            cursor.job, cursor.drafts_of_job = job, cursor.drafts
         self._last_job = job
         return job
 
@@ -126,9 +130,12 @@ class MaskPool:
                     self._evict(grammar)
 
     def advance(self, cursors: list[Cursor], rows: int) -> None:
-        """Asks for the cursors' next masks, and waits a little. `rows` is how many the step samples."""
+        """Asks for the next masks, and waits a little. Each row that follows a grammar gives its cursor.
+
+        `rows` is how many the step samples in all.
+        """
         due = defaultdict(list)
-        for cursor in cursors:
+        for cursor in dict.fromkeys(cursors):
             if cursor.new_token_ids or not cursor.job:
                 due[cursor.compiled].append(cursor)
         with self._lock:

@@ -82,13 +82,13 @@ class SampledTokens:
 
 
 def tokens_since(start: int, chunk: Chunk, previous: SampledTokens | None) -> list[int] | None:
-    """The sequence's tokens from position `start` to the chunk's end. It waits for a pending one.
+    """The sequence's tokens from position `start` to the chunk's drafts. It waits for a pending one.
 
     None if the chunk was planned ahead of a step that then sampled nothing for it.
     """
     assert chunk.history
     known = chunk.history.tokens[start:]
-    if chunk.token_ids[0] != PENDING:
+    if chunk.token_ids[0] != PENDING or start > chunk.position:
         return known
     assert previous
     pending = previous.token_id_of(chunk.request_id)
@@ -122,7 +122,7 @@ class Sampler(ABC):
     def sample(
         self,
         logits: torch.Tensor,  # [chunks, vocab_size]. They are not changed.
-        chunks: list[Chunk],  # Those of a plan that sample.
+        chunks: list[Chunk],  # From `sampling_chunks`.
         previous: SampledTokens | None = None,  # The step that supplies pending tokens.
     ) -> SampledTokens:
         """Queues the work and an event after it. Only a grammar is sure to wait for `previous`."""
@@ -172,8 +172,8 @@ class Sampler(ABC):
             if token_ids is None:
                 masks[row] = None
             else:
-                cursor.extend(token_ids)
+                cursor.extend(token_ids, chunk.drafts)
                 cursors[row] = cursor
         if cursors:
             self._masks.advance(list(cursors.values()), len(chunks))
-        return masks | {row: cursor.mask for row, cursor in cursors.items()}
+        return masks | {row: cursor.mask_after(chunks[row].drafts) for row, cursor in cursors.items()}

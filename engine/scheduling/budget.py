@@ -49,6 +49,7 @@ class StepCost:
     prefill_tokens: int
     predicted_s: float
     encoder_s: float = 0.0  # The vision encoder's part of that.
+    draft_tokens: int = 0
 
     @property
     def has_prefill(self) -> bool:
@@ -73,6 +74,7 @@ class Budget:
         self.tokens_beside_streams: int | None = None  # The router's limit on a step that has decodes.
         # Decodes are bound by memory and chunks by arithmetic, so the cost model errs differently on each.
         self.decode_drift, self.chunk_drift = Drift(), Drift()
+        self.drafting_s = 0.0  # What a draft model has taken of the streams' ITL, before the step.
         self.open(streams=0, context_tokens=0)
 
     def open(self, streams: int, context_tokens: int, more_streams: bool = False) -> None:
@@ -86,7 +88,7 @@ class Budget:
         self._max_prefill_tokens = min(self.limits.max_num_batched_tokens - streams, self.prefill_ceiling)
         self._allowed_s = math.inf
         if (streams or more_streams) and self.limits.chunking:
-            self._allowed_s = self.step_budget_s / self.chunk_drift.factor
+            self._allowed_s = (self.step_budget_s - self.drafting_s) / self.chunk_drift.factor
             if self.tokens_beside_streams:
                 routers_limit = max(MIN_CHUNK_TOKENS, self.tokens_beside_streams - streams)
                 self._max_prefill_tokens = min(self._max_prefill_tokens, routers_limit)
@@ -125,21 +127,22 @@ class Budget:
         self.encoder_s += seconds
 
     def draft_overhead(self, position: int) -> float:
-        """The fraction by which one more draft token would lengthen the step. Infinite if it does not fit."""
+        """The fraction by which one more draft token would lengthen the ITL. Infinite if it does not fit."""
         if self.streams + self.draft_tokens >= self.limits.max_num_batched_tokens:
             return math.inf
-        draft_s = self.cost.chunk_s(position, 1, self._free_tokens)
-        if self._predicted_s + draft_s > self.step_budget_s / self.decode_drift.factor:
-            return math.inf
-        return draft_s / self._predicted_s
+        draft_s = self.decode_drift.factor * self.cost.draft_token_s(position, self._free_tokens)
+        itl_s = self.decode_drift.factor * self._predicted_s + self.drafting_s
+        return draft_s / itl_s if itl_s + draft_s <= self.step_budget_s else math.inf
 
     def spend_on_draft(self, position: int) -> None:
-        self._predicted_s += self.cost.chunk_s(position, 1, self._free_tokens)
+        self._predicted_s += self.cost.draft_token_s(position, self._free_tokens)
         self.draft_tokens += 1
         self._free_tokens = max(0, self._free_tokens - 1)
 
     def spent(self) -> StepCost:
-        return StepCost(self.streams, self.prefill_tokens, self._predicted_s, self.encoder_s)
+        return StepCost(
+            self.streams, self.prefill_tokens, self._predicted_s, self.encoder_s, self.draft_tokens
+        )
 
     def observe(self, step: StepCost, observed_s: float) -> None:
         drift = self.chunk_drift if step.has_prefill else self.decode_drift

@@ -29,6 +29,10 @@ class CostModel:
         products_s = self.token_s * (tokens - free if tokens > free else 0)
         return self.sequence_s + products_s + self.context_s * (position + tokens) + self.pair_s * pairs
 
+    def draft_token_s(self, position: float, free: float = 0) -> float:
+        """What one more token adds to a decode, whose context is loaded anyway."""
+        return self.sequence_s + self.pair_s * position + (0 if free >= 1 else self.token_s)
+
     def decodes_s(self, streams: float, context_tokens: float) -> float:
         """A whole step of one-token chunks, whose lengths add up to `context_tokens`."""
         attention = (self.context_s + self.pair_s) * context_tokens

@@ -1,6 +1,7 @@
 """One step, as plain data. A runner executes it, and a simulator prices it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate
 
 from engine.scheduling.request import SamplingParams, Tile
 from engine.scheduling.sequence import Sequence
@@ -28,7 +29,7 @@ class EncoderSlice:
 
 @dataclass(slots=True)
 class Chunk:
-    """Consecutive tokens of one sequence. A decode is a chunk of one token.
+    """Consecutive tokens of one sequence. A decode is a chunk of one token, and of any draft tokens.
 
     `block_tables` are the sequence's own lists, not copies. During one admission a table only grows at
     its end, so a runner that has seen `(batch_slot, admission)` before needs only the new entries.
@@ -44,7 +45,9 @@ class Chunk:
     admission: int = 0  # A new number each time a sequence is admitted. 0 if no scheduler made the chunk.
     history: Sequence | None = None  # Set when a logits processor needs the tokens so far.
     scoring: Scoring | None = None
-    is_draft: bool = False  # Its one token is a draft of what the sequence's previous chunk will sample.
+    draft_tokens: int = (
+        0  # So many of its last tokens are drafts, each of what the one before it will sample.
+    )
     # In the tables of groups that keep a state, the entries at which it reads one and at which it writes one.
     state_entries: tuple[int, int] = (0, 0)
     adapter_slot: int = 0
@@ -52,5 +55,34 @@ class Chunk:
     tiles: tuple[Tile, ...] = ()  # Those that have some of its tokens, with no inputs.
     rope_shift: int = 0  # At its first token; see `Request.rope_shift`.
 
+    @property
+    def drafts(self) -> list[int]:
+        return self.token_ids[len(self.token_ids) - self.draft_tokens :]
+
+    @property
+    def samples(self) -> int:
+        """How many of its last tokens get logits."""
+        return 1 + self.draft_tokens if self.sampling else 0
+
 
 Plan = list[Chunk]
+
+
+def sampling_chunks(plan: Plan) -> list[Chunk]:
+    """A chunk for each of a step's samples. One with draft tokens stands for each of its prefixes."""
+    chunks = []
+    for chunk in plan:
+        if chunk.draft_tokens:
+            chunks += [
+                replace(chunk, token_ids=chunk.token_ids[: 1 + count], draft_tokens=count)
+                for count in range(chunk.draft_tokens)
+            ]
+        if chunk.sampling:
+            chunks.append(chunk)
+    return chunks
+
+
+def sampled_rows(plan: Plan) -> list[int]:
+    """For each of a step's samples, the place of its token among all the step's."""
+    ends = accumulate(len(chunk.token_ids) for chunk in plan)
+    return [row for chunk, end in zip(plan, ends, strict=True) for row in range(end - chunk.samples, end)]

@@ -120,14 +120,14 @@ class Scheduler:
         return sum(cost.predicted_s for _, cost in self._running)
 
     @property
-    def planned(self) -> list[Sequence]:
-        """The sequences in the step being planned."""
-        return [sequence for sequence, _ in self._step]
+    def planned(self) -> list[tuple[Sequence, Chunk]]:
+        """The step being planned."""
+        return self._step
 
     @property
     def awaits_drafts(self) -> bool:
         """Whether a running step has draft tokens, so that its streams' next positions are unknown."""
-        return any(step[-1][1].is_draft for step, _ in self._running)
+        return any(cost.draft_tokens for _, cost in self._running)
 
     def can_all_decode(self, sequences: list[Sequence]) -> bool:
         """Whether there are blocks for the next token of each, with no preemption."""
@@ -177,28 +177,17 @@ class Scheduler:
         self._add(sequence, end - sequence.computed_tokens)
         return True
 
-    def add_draft(self, sequence: Sequence, position: int, token_id: int) -> bool:
-        """Plans a draft token after a stream's other rows. It takes no block that a stream may soon need."""
+    def add_draft(self, sequence: Sequence, decode: Chunk, token_id: int) -> bool:
+        """Appends a draft token to a planned decode. It takes no block that a stream may soon need."""
+        position = decode.position + len(decode.token_ids)
         if position == sequence.allocated_tokens:
             if self.kv.has_headroom(self.num_admitted + 1):
                 self.kv.grow(sequence, position + 1)
             if position == sequence.allocated_tokens:
                 return False
         self.budget.spend_on_draft(position)
-        self.pin(sequence)
-        chunk = Chunk(
-            sequence.id,
-            [token_id],
-            position,
-            sequence.block_tables,
-            sequence.request.sampling,
-            sequence.batch_slot,
-            sequence.admission,
-            is_draft=True,
-            adapter_slot=sequence.request.adapter_slot,
-            rope_shift=sequence.request.rope_shift(position),
-        )
-        self._step.append((sequence, chunk))
+        decode.token_ids.append(token_id)
+        decode.draft_tokens += 1
         return True
 
     def start_step(self) -> Plan:
@@ -208,37 +197,28 @@ class Scheduler:
         return [chunk for _, chunk in step]
 
     def commit(self, samples: list[Sample]) -> tuple[list[tuple[Sequence, Token]], StepCost]:
-        """Ends the oldest running step, given a sample for each chunk that asked for one.
+        """Ends the oldest running step, given the samples that its chunks asked for.
 
         A sample of `PENDING` means that its grammar's mask was not ready. A later step then computes the
         last token again, and samples.
         """
         step, cost = self._running.popleft()
         next_sample = iter(samples).__next__
-        tokens = []
-        finished: set[int] = set()
+        tokens: list[tuple[Sequence, Token]] = []
         for sequence, chunk in step:
             sample = next_sample() if chunk.sampling else None
-            # A chunk is void if its sequence has been released or has finished since the step was planned,
-            # or if it was planned ahead on a token that was then not sampled.
-            is_valid = (
-                sequence.admitted and sequence.id not in finished and chunk.position < len(sequence.tokens)
-            )
-            if chunk.is_draft:
+            # A chunk is void if its sequence has been released since the step was planned, or if it was
+            # planned ahead on a token that was then not sampled.
+            goes_on = sequence.admitted and chunk.position < len(sequence.tokens) and bool(chunk.token_ids)
+            end = chunk.position + len(chunk.token_ids) - chunk.draft_tokens
+            goes_on = goes_on and self._advance(sequence, end, sample, tokens)
+            for draft in chunk.drafts if chunk.draft_tokens else ():
+                sample = next_sample()
                 self.draft_tokens += 1
-                is_valid = is_valid and self._accept_draft(sequence, chunk)
-            if is_valid and sample and sample.token_id == PENDING and self.kv.states:
-                self._spoiled.append(sequence)
-            elif is_valid and sample and sample.token_id == PENDING:
-                sequence.computed_tokens = len(sequence.tokens) - 1
-                self.kv.mark_written(sequence, sequence.computed_tokens)
-            elif is_valid and chunk.token_ids:
-                self.kv.mark_written(sequence, chunk.position + len(chunk.token_ids))
-                if sample:
-                    reason = "stop" if sample.failure else sequence.append(sample.token_id)
-                    tokens.append((sequence, Token(sequence.id, sample, reason, sequence.cached_tokens)))
-                    if reason:
-                        finished.add(sequence.id)
+                if goes_on := goes_on and sequence.tokens[-1] == draft:
+                    self.accepted_draft_tokens += 1
+                    sequence.computed_tokens += 1
+                    goes_on = self._advance(sequence, sequence.computed_tokens, sample, tokens)
             sequence.pins -= 1  # As `unpin` does. A call for each stream would be a tenth of a commit.
             if not sequence.admitted and not sequence.pins:
                 self._free(sequence)
@@ -253,7 +233,7 @@ class Scheduler:
         if self.encoder:
             self.encoder.forget_all([chunk for _, chunk in step])
         if not self.kv.states:
-            return sum(bool(chunk.token_ids) for _, chunk in step), cost
+            return sum(bool(chunk.token_ids) for _, chunk in step) + cost.draft_tokens, cost
         sequences = dict.fromkeys(sequence for sequence, _ in step)
         self._spoiled += sequences
         return len(sequences), cost
@@ -263,13 +243,23 @@ class Scheduler:
         spoiled, self._spoiled = self._spoiled, []
         return [sequence for sequence in spoiled if sequence.admitted]
 
-    def _accept_draft(self, sequence: Sequence, chunk: Chunk) -> bool:
-        """Counts a draft token as computed, if it is the token that the row before it sampled."""
-        if sequence.tokens[chunk.position :] != chunk.token_ids:
+    def _advance(
+        self, sequence: Sequence, end: int, sample: Sample | None, tokens: list[tuple[Sequence, Token]]
+    ) -> bool:
+        """Records KV up to `end`, and the sample after it. True if that is a token, and not the last."""
+        if sample and sample.token_id == PENDING:
+            if self.kv.states:
+                self._spoiled.append(sequence)
+            else:
+                sequence.computed_tokens = len(sequence.tokens) - 1
+                self.kv.mark_written(sequence, sequence.computed_tokens)
             return False
-        sequence.computed_tokens += 1
-        self.accepted_draft_tokens += 1
-        return True
+        self.kv.mark_written(sequence, end)
+        if not sample:
+            return False
+        reason = "stop" if sample.failure else sequence.append(sample.token_id)
+        tokens.append((sequence, Token(sequence.id, sample, reason, sequence.cached_tokens)))
+        return not reason
 
     def _add_encoder_slice(self, sequence: Sequence, work: EncoderSlice) -> None:
         self.pin(sequence)

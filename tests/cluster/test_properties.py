@@ -8,7 +8,7 @@ import pytest
 
 from engine.scheduling.request import Request
 from engine.scheduling.tiers.copies import CopySpeeds, TierLimits
-from tests.support.policy import limits
+from tests.support.policy import draft_limits, limits
 from tests.support.simulation import CONSTRAINED, COPYING, POISON, VOCABULARY, Simulation
 from tests.support.simulation_apart import ApartSimulation
 
@@ -148,14 +148,30 @@ def test_pipelines_with_several_steps_under_way_lose_nothing(seed):
     run(seed, [*POOLS, ["colocated"]], FAULTS if seed % 2 else [Simulation.cancel_one], stages=2 + seed % 3)
 
 
-def run_with_guesses(seed):
+def run_with_drafts(seed):
     faults = FAULTS if seed % 2 else [Simulation.cancel_one]
     return run(seed, [*POOLS, *[["colocated"]] * 4], faults, [COPYING], speculative_tokens=1 + seed % 20)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_guesses_change_no_token_and_leave_no_wrong_kv(seed):
-    run_with_guesses(seed)
+def test_draft_tokens_change_no_token_and_leave_no_wrong_kv(seed):
+    run_with_drafts(seed)
+
+
+def run_with_a_draft_model(seed):
+    draft = draft_limits(kv_blocks=[6, 40][seed % 5 > 0], group_windows=([None, None, 24][seed % 3],))
+    faults = FAULTS if seed % 2 else [Simulation.cancel_one]
+    return run(seed, [*POOLS, ["colocated"]], faults, speculative_tokens=1 + seed % 7, draft=draft)
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
+def test_a_draft_model_changes_no_token_through_hand_offs_and_faults(seed):
+    run_with_a_draft_model(seed)
+
+
+def test_the_runs_with_a_draft_model_accept_its_tokens_after_a_hand_off():
+    workers = [each for seed in range(0, 20, 2) for each in run_with_a_draft_model(seed).workers.values()]
+    assert sum(each.policy.scheduler.accepted_draft_tokens for each in workers if "decode" in each.id) > 50
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -299,7 +315,7 @@ def test_the_runs_reach_the_hard_cases():
     assert all(each.router.totals.transfers_completed for each in runs)
     mixed = [run(seed, MIXED, [Simulation.change_role], adaptive=True).router.totals for seed in range(20)]
     assert any(each.role_changes and each.transfers_completed and each.routes["local"] for each in mixed)
-    drafting = [run_with_guesses(seed).router.totals for seed in range(10)]
+    drafting = [run_with_drafts(seed).router.totals for seed in range(10)]
     assert (
         0 < sum(each.accepted_draft_tokens for each in drafting) < sum(each.draft_tokens for each in drafting)
     )

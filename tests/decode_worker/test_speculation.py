@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from engine.scheduling.plan import sampling_chunks
 from engine.scheduling.request import Sample, SamplingParams
 from tests.support.models import load_runner
 from tests.support.policy import COST, Bench
@@ -16,7 +17,7 @@ class Scripted:
         self.text = text
 
     def run(self, plan):
-        return [Sample(self.text[chunk.position + len(chunk.token_ids)]) for chunk in plan if chunk.sampling]
+        return [Sample(self.text[chunk.position + len(chunk.token_ids)]) for chunk in sampling_chunks(plan)]
 
 
 def say(answer, streams=1, more=None, **limits):

@@ -17,8 +17,8 @@ from tests.support.architectures import save_shrunk
 from tests.support.emulated_gpu.trace import details
 from tests.support.graphs import with_graphs
 from tests.support.images import VisionOracle, chat_request, message, picture, save_seeing
-from tests.support.models import GEMMA, MOE, Oracle, save_tiny
-from tests.support.policy import Bench
+from tests.support.models import GEMMA, MOE, Oracle, save_tiny, save_with_draft
+from tests.support.policy import Bench, draft_limits
 from tests.support.quantized import FORMATS, SIZES, quantize_folder
 from twinpool.serving.model import describe_model
 from twinpool.settings.declaration import Settings
@@ -51,6 +51,20 @@ def test_a_tiny_model_matches_transformers_with_graphs_and_overlap(load, tmp_pat
     for id, prompt in prompts.items():
         assert len(bench.samples(id)) == 5
         oracle.check_samples(prompt, bench.samples(id))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_draft_models_tokens_are_checked_in_a_graph(load, tmp_path):
+    main, draft = save_with_draft(tmp_path, layers=2)
+    runners = {
+        "runner": with_graphs(load(main), 1, max_tokens=16),
+        "draft_runner": with_graphs(load(draft), 1),
+    }
+    bench = Bench(**runners, kv_blocks=32, speculative_tokens=3, draft=draft_limits(259, kv_blocks=32))
+    bench.submit(1, range(14), 7, sampling=WITH_LOGPROBS)
+    bench.finish_overlapped()
+    assert bench.policy.scheduler.accepted_draft_tokens
+    Oracle(main).check_samples(range(14), bench.samples(1))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -14,7 +14,7 @@ from engine.platforms.device import to_device
 from engine.sampling import masks
 from engine.sampling.grammars import Grammars
 from engine.sampling.reference import ReferenceSampler
-from engine.scheduling.plan import PENDING, Chunk
+from engine.scheduling.plan import PENDING, Chunk, sampling_chunks
 from engine.scheduling.request import LogitsProcessing, Request, SamplingParams
 from engine.scheduling.sequence import Sequence
 from tests.support.emulated_gpu.trace import details
@@ -189,7 +189,7 @@ class Runner:
         self._logits[[1, *range(40, 46)]] = torch.linspace(3, 2, 7).half()
 
     def launch(self, plan, previous=None):
-        chunks = [chunk for chunk in plan if chunk.sampling]
+        chunks = sampling_chunks(plan)
         logits = to_device(self._logits.repeat(len(chunks), 1), torch.float16, self._device)
         return self.sampler.sample(logits, chunks, previous)
 
@@ -233,14 +233,27 @@ def test_a_preempted_request_keeps_its_penalties(new_sampler, device):
 
 
 def test_rejected_drafts_leave_no_trace(new_sampler, device):
-    def chunk(position, sampling, **more):
-        return Chunk(1, [40], position, [[]], sampling, batch_slot=1, admission=1, **more)
+    def chunk(position, sampling, drafts=0):
+        return Chunk(1, [40] * (1 + drafts), position, [[]], sampling, 1, 1, draft_tokens=drafts)
 
     sampling = SamplingParams(1.0, top_p=0.9, seed=1)
-    drafted = [chunk(3, sampling), chunk(4, sampling, is_draft=True), chunk(5, sampling, is_draft=True)]
+    drafted = [chunk(3, sampling, drafts=2)]
     runner = Runner(new_sampler(), device)
     first, again = runner.run(drafted), runner.run([chunk(4, sampling)])
     assert first == Runner(ReferenceSampler(), CPU).run(drafted) and again == first[1:2]
+
+
+def test_penalties_count_the_draft_tokens_before_each_row(new_sampler, device):
+    sequence = Sequence(Request(tuple(PROMPT), 9, PENALIZED))
+    chunk = Chunk(1, [7, 40, 40, 41], len(PROMPT) - 1, [[]], PENALIZED, history=sequence, draft_tokens=3)
+    expected = []
+    for count in range(4):
+        longer = Sequence(Request(tuple(PROMPT), 9, PENALIZED, output=(40, 40, 41)[:count]))
+        alone = Chunk(1, longer.tokens[-1:], len(longer.tokens) - 1, [[]], PENALIZED, history=longer)
+        expected += Runner(ReferenceSampler(), CPU).run([alone])
+    assert len({each.token_id for each in expected}) > 1
+    assert Runner(new_sampler(), device).run([chunk]) == expected
+    assert Runner(ReferenceSampler(), CPU).run([chunk]) == expected
 
 
 @pytest.mark.parametrize("failing_copy", [2, 5, 9, 14])
@@ -267,11 +280,10 @@ def test_late_masks_change_no_token(new_sampler, device, tiny_folder, monkeypatc
     grammars = Grammars(tiny_folder, TINY, (1,))
     processing = LogitsProcessing(4.0, 1.0, grammar="start: /([F-K][a-c]){30}/")
     requests = [{"max_tokens": 3}, {"sampling": SamplingParams(1.0, logits_processing=processing)}]
-    expected, coin, mask = reference(requests, grammars), random.Random(0), masks.Cursor.mask.fget
-    sometimes = property(lambda self: mask(self) if coin.random() < 0.7 else None)
+    expected, coin, mask = reference(requests, grammars), random.Random(0), masks.Cursor.mask_after
     sampler = new_sampler(grammars=grammars)
     sampler.expect(Request((), 1, requests[1]["sampling"]))
-    monkeypatch.setattr(masks.Cursor, "mask", sometimes)
+    monkeypatch.setattr(masks.Cursor, "mask_after", lambda *own: mask(*own) if coin.random() < 0.7 else None)
     assert generate(Runner(sampler, device), requests) == expected
 
 

@@ -1,6 +1,8 @@
 """The real model, tiny random ones, and transformers' answers for both."""
 
 import json
+import re
+import shutil
 from dataclasses import replace
 
 import torch
@@ -56,6 +58,22 @@ def save_tiny(folder, family="llama", dtype=torch.float32, max_shard_size="1GB",
         torch.nn.init.normal_(weight, mean=1.0 if "norm" in name else 0.0, std=0.2)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     return save_byte_tokenizer(folder)
+
+
+def save_with_draft(folder, layers=12, **config):
+    """Two models, of which the second is the first layer of the first. The other layers add little."""
+    main = save_tiny(folder / "main", num_hidden_layers=layers, **config)
+    draft = shutil.copytree(main, folder / "draft")
+    later = re.compile(r"layers\.[1-9]")
+    edit_config(draft, num_hidden_layers=1)
+    edit_weights(
+        draft, lambda tensors: {name: each for name, each in tensors.items() if not later.search(name)}
+    )
+    edit_weights(
+        main,
+        lambda tensors: {name: each * (0.2 if later.search(name) else 1) for name, each in tensors.items()},
+    )
+    return main, draft
 
 
 def save_byte_tokenizer(folder):

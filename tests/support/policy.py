@@ -4,14 +4,17 @@ from dataclasses import fields
 
 from cluster.protocol.messages import Ready, Submit
 from cluster.worker.policy import WorkerLimits, WorkerPolicy
+from decode_worker.draft_model import DraftLimits
 from engine.scheduling.budget import EncoderLimits, StepLimits
 from engine.scheduling.cost import CostModel
 from engine.scheduling.kv.manager import PoolLimits
+from engine.scheduling.plan import sampling_chunks
 from engine.scheduling.request import Request, Sample, Token
 from prefill_worker.role import PrefillLimits
 
 # About what SmolLM2-135M costs on two cores.
 COST = CostModel(step_s=0.010, sequence_s=0.0003, token_s=0.0012, context_s=2e-6, pair_s=5e-7)
+DRAFT_COST = CostModel(step_s=5e-4, sequence_s=2e-5, token_s=6e-5, context_s=1e-7, pair_s=2e-8)
 
 DEFAULTS = {
     "max_num_batched_tokens": 4096,
@@ -24,7 +27,13 @@ DEFAULTS = {
 }
 
 
-def limits(sliding_window=None, tiers=None, **chosen):
+def draft_limits(vocab_size=1 << 30, cost=DRAFT_COST, context_length=4096, **pool):
+    return DraftLimits(
+        PoolLimits(**{"kv_blocks": 128, "max_num_seqs": 64} | pool), cost, 64, context_length, vocab_size
+    )
+
+
+def limits(sliding_window=None, tiers=None, draft=None, **chosen):
     """`sliding_window` is short for one KV group with that window."""
     chosen = DEFAULTS | {"group_windows": (sliding_window,)} | chosen
     parts = [
@@ -32,7 +41,7 @@ def limits(sliding_window=None, tiers=None, **chosen):
         for kind in (StepLimits, PoolLimits, PrefillLimits)
     ]
     assert not chosen
-    return WorkerLimits(*parts, tiers)
+    return WorkerLimits(*parts, tiers, draft)
 
 
 def ready(max_links=8, summary="", **chosen):
@@ -49,7 +58,7 @@ def request(id, prompt, max_tokens=1, **more):
 class Bench:
     """Without a runner, every sampled token is 7 and every step takes what `COST` predicts."""
 
-    def __init__(self, role="colocated", runner=None, **chosen):
+    def __init__(self, role="colocated", runner=None, draft_runner=None, **chosen):
         cache = getattr(runner, "cache", None)  # A scripted runner has none.
         if cache and (cache.spec.kv_layout.groups > 1 or cache.spec.states):
             layout = cache.spec.kv_layout
@@ -61,6 +70,7 @@ class Bench:
             chosen.setdefault("encoder", EncoderLimits(flop_s, 2 * vision.most_tile_tokens, whole))
         self.policy = WorkerPolicy(role, limits(**chosen), COST)
         self.runner, self.now, self.slowdown = runner, 0.0, 1.0
+        self.draft_runner, self.draft_plans = draft_runner, []
         self._sent = []
 
     def handle(self, message):
@@ -71,14 +81,21 @@ class Bench:
 
     def step(self):
         """Runs one step, and returns how many tokens each request had in it."""
+        self.draft()
         plan = self.policy.plan(self.now)
         if plan:
             shape = [(c.position, len(c.token_ids)) for c in plan if c.token_ids]
             self.last_s = self.slowdown * (COST.shape_s(shape) + self.policy.scheduler.budget.encoder_s)
             self.now += self.last_s
-            samples = self.runner.run(plan) if self.runner else [Sample(7) for c in plan if c.sampling]
+            samples = self.runner.run(plan) if self.runner else [Sample(7) for _ in sampling_chunks(plan)]
             self.policy.commit(samples, self.last_s, self.now)
         return {chunk.request_id: len(chunk.token_ids) for chunk in plan}
+
+    def draft(self):
+        while plan := self.policy.plan_draft_step():
+            self.draft_plans.append(plan)
+            self.now += (step_s := self.policy.draft_model.predicted_s)
+            self.policy.draft_model.commit(self.draft_runner.run(plan), step_s)
 
     def finish(self):
         return list(iter(self.step, {}))
@@ -86,13 +103,16 @@ class Bench:
     def finish_overlapped(self):
         """Launches each step before the previous one has ended. Returns how many were launched so."""
         running, ahead = None, 0
-        while (plan := self.policy.plan(self.now)) or running:
+        while True:
+            if not running:
+                self.draft()
+            if not ((plan := self.policy.plan(self.now)) or running):
+                return ahead
             launched = self.runner.launch(plan, running) if plan else None
             if running:
                 self.policy.commit(running.samples(), 0.01, self.now)
             ahead += bool(running and launched)
             running = launched
-        return ahead
 
     def sent(self, kind):
         self._sent += self.policy.take_outbox()

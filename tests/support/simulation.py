@@ -59,6 +59,7 @@ class SimulatedWorker:
         self.id, self.limits, self.depth = id, limits, depth
         self.policy = WorkerPolicy(role, limits, COST)
         self.memory = [[None] * BLOCK_SIZE for _ in range(limits.pool.kv_blocks)]
+        self.draft_memory = defaultdict(dict)  # By block, and then by slot.
         self.inbox, self.outbox = deque(), deque()
         self.transfers = defaultdict(deque)  # By link.
         self.announces = {}  # By link that it sends on: those that the receiver has yet to get.
@@ -94,7 +95,33 @@ class SimulatedWorker:
             (self.transfers[item.link_id] if isinstance(item, Transfer) else self.outbox).append(item)
         self.check_blocks_are_conserved()
 
+    def run_draft_step(self):
+        """A draft model that is right three times in four, and checks its own KV. False if it has no step."""
+        if not (plan := self.policy.plan_draft_step()):
+            return False
+        draft_model, samples = self.policy.draft_model, []
+        for follower, chunk in draft_model._running:
+            tokens = [*follower.own.tokens, *(each.token_id for each in follower.drafts)]
+            salt, end = follower.own.request.cache_salt, chunk.position + len(chunk.token_ids)
+            assert tokens[chunk.position : end] == chunk.token_ids
+            hashes, (table,) = prefix_hashes(tokens, salt), chunk.block_tables
+            window = self.limits.draft.pool.group_windows[0] or end
+            for position in range(chunk.position, end):
+                self.draft_memory[table[position // BLOCK_SIZE]][position % BLOCK_SIZE] = hashes[position]
+            for position in range(max(0, chunk.position + 1 - window), end):
+                stored = self.draft_memory[table[position // BLOCK_SIZE]][position % BLOCK_SIZE]
+                assert stored == hashes[position], "the draft model read KV that is not this sequence's"
+            if chunk.sampling:
+                samples.append(
+                    Sample(next_token(tokens, hashes[-1], salt) if hashes[-1] // 64 % 4 else 0, -0.2)
+                )
+        assert len({chunk.batch_slot for chunk in plan}) == len(plan)
+        draft_model.commit(samples, draft_model.predicted_s)
+        return True
+
     def start_step(self, now):
+        if not self.steps and self.run_draft_step():
+            return
         streams = [
             each
             for each in self.policy.decode.running
@@ -113,14 +140,14 @@ class SimulatedWorker:
         self.flush()
 
     def end_step(self, now, slowdown, masks_are_late=False):
-        plan, drawn, texts = self.steps.popleft(), [], {}
+        plan, drawn = self.steps.popleft(), []
         for chunk in plan:
             sequence = next(
                 each for each in reversed(self.admitted) if each.block_tables is chunk.block_tables
             )
-            tokens = texts[chunk.request_id] if chunk.is_draft else sequence.tokens[: chunk.position]
-            texts[chunk.request_id], end = tokens, chunk.position + len(chunk.token_ids)
-            tokens += [self.drawn[chunk.request_id]] if chunk.token_ids == [PENDING] else chunk.token_ids
+            end = chunk.position + len(chunk.token_ids)
+            tokens = sequence.tokens[: chunk.position]
+            tokens += [self.drawn[chunk.request_id] if each == PENDING else each for each in chunk.token_ids]
             hashes = prefix_hashes(tokens, sequence.request.cache_salt)
             self.attend(chunk, hashes)
             if scoring := chunk.scoring:
@@ -130,10 +157,12 @@ class SimulatedWorker:
                 self.frozen = self.poisoned = True
                 return
             if chunk.sampling and masks_are_late and sequence.request.cache_salt == CONSTRAINED:
-                drawn.append((chunk.request_id, PENDING))
+                drawn += [(chunk.request_id, PENDING)] * chunk.samples
                 self.missed_a_mask.append(sequence)
             elif chunk.sampling:
-                drawn.append((chunk.request_id, next_token(tokens, hashes[-1], sequence.request.cache_salt)))
+                for last in range(end - chunk.samples, end):
+                    token_id = next_token(tokens[: last + 1], hashes[last], sequence.request.cache_salt)
+                    drawn.append((chunk.request_id, token_id))
         seconds = COST.shape_s([(chunk.position, len(chunk.token_ids)) for chunk in plan])
         self.drawn, self.awake = dict(drawn), True
         self.policy.commit([Sample(token_id) for _, token_id in drawn], slowdown * seconds, now)
@@ -188,12 +217,12 @@ class SimulatedWorker:
         step, pool, prefill = self.limits.step, self.limits.pool, self.limits.prefill
         sizes = Counter()
         for chunk in plan:
-            sizes.update({chunk.request_id: len(chunk.token_ids)} if not chunk.is_draft else {})
-        guesses = Counter(chunk.request_id for chunk in plan if chunk.is_draft)
+            sizes.update({chunk.request_id: len(chunk.token_ids) - chunk.draft_tokens})
+        drafts = [chunk.draft_tokens for chunk in plan]
         assert all(chunk.token_ids for chunk in plan)
-        assert len(sizes) + guesses.total() == len(plan) or pool.state_groups  # A snapshot cuts a chunk.
-        assert max(guesses.values(), default=0) <= step.speculative_tokens
-        assert sum(sizes.values()) + guesses.total() <= step.max_num_batched_tokens
+        assert len(sizes) == len(plan) or pool.state_groups  # A snapshot cuts a chunk.
+        assert max(drafts, default=0) <= step.speculative_tokens
+        assert sum(sizes.values()) + sum(drafts) <= step.max_num_batched_tokens
         assert sum(size for size in sizes.values() if size > 1) <= step.max_batch_prefill_tokens
         stalled = sum(stream.id not in sizes for stream in streams)
         awaits_transfer = self.policy.scheduler.will_free_blocks and not self.policy.scheduler.kv.pool.free

@@ -96,7 +96,7 @@ class Answer:
                 )
         if question.early_refusal:
             notes.append("every layout refuses early what would be late, and a refused request is a miss")
-        if question.engine_config.speculative_tokens:
+        if question.engine_config.speculative_tokens or question.engine_config.speculative_model:
             notes.append(
                 "speculation is not simulated, since a workload of lengths has no text to draft from"
             )

@@ -19,6 +19,7 @@ from engine.models.spec import LoraLimits, ModelSpec
 from engine.sampling.grammars import Grammars
 from twinpool.errors import RequestError
 from twinpool.images.prompt import ImageSupport
+from twinpool.serving.draft_model import Draft, describe_draft
 from twinpool.serving.options import Options
 from twinpool.settings.declaration import Settings, flag
 from twinpool.text.chat import Chat
@@ -58,6 +59,7 @@ class Model:
     tokenizer_commit: str | None = None
     download_dir: str | None = None
     images: ImageSupport = field(default_factory=ImageSupport)
+    draft: Draft | None = None
 
 
 def describe_model(settings: Settings) -> Model:
@@ -102,19 +104,20 @@ def describe_model(settings: Settings) -> Model:
     )
     image_token = images.processor.image_token if images.processor else ""
     return Model(
-        settings.model,
-        settings.model_names,
-        folder,
-        folder.name if folder and not is_folder(settings.model) else None,
-        replace(spec, vision=images.processor.vision) if images.processor else spec,
-        tokenizer,
-        grammars,
-        Chat(tokenizer, grammars, settings.tool_call_parser, settings.reasoning_parser, image_token),
-        _sampling_defaults(generation_config) if settings.model_sampling_defaults else {},
-        tokenizer_source,
-        tokenizer_commit,
-        settings.download_dir,
-        images,
+        source=settings.model,
+        names=settings.model_names,
+        folder=folder,
+        commit=folder.name if folder and not is_folder(settings.model) else None,
+        spec=replace(spec, vision=images.processor.vision) if images.processor else spec,
+        tokenizer=tokenizer,
+        grammars=grammars,
+        chat=Chat(tokenizer, grammars, settings.tool_call_parser, settings.reasoning_parser, image_token),
+        sampling_defaults=_sampling_defaults(generation_config) if settings.model_sampling_defaults else {},
+        tokenizer_source=tokenizer_source,
+        tokenizer_commit=tokenizer_commit,
+        download_dir=settings.download_dir,
+        images=images,
+        draft=describe_draft(settings, tokenizer),
     )
 
 

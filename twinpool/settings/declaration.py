@@ -377,7 +377,12 @@ class Settings(BaseModel):
     )] = None
     speculative_tokens: Annotated[int | None, Field(ge=0, le=64), About(
         _STEP, "The most draft tokens for a stream in a step. They come from n-gram lookup in its prompt and "
-        "output. The output stays the same. Try 8.", "0", ("speculate", "num_speculative_tokens"),
+        "output, and from any draft model. The output stays the same. Try 8.", "0, or 8 with a draft model",
+        ("speculate", "num_speculative_tokens"),
+    )] = None
+    speculative_model: Annotated[Text | None, About(
+        _STEP, "A hub name or a folder: a far smaller model with the same tokenizer, which drafts tokens "
+        "while that pays.", "none", also=("speculative_draft_model_path",),
     )] = None
     cuda_graph_max_bs: Annotated[int | None, Field(ge=0, le=65536), About(
         _STEP, "The largest decode batch that gets a CUDA graph. Graphs take memory from the KV pool.",
@@ -479,6 +484,7 @@ class Settings(BaseModel):
         self._check_shapes()
         self._check_adapters()
         self._check_tiers()
+        self._check_draft_model()
         if self.grpc_port and self.grpc_port == self.port:
             raise ValueError(f"--port and --grpc-port are both {self.port}")
         if self.front_ends == 0 and not self.controller_address:
@@ -534,6 +540,16 @@ class Settings(BaseModel):
             )
         if self.enable_prefix_caching is False and (self.kv_disk_path or self.kv_offload_gib):
             raise ValueError("--kv-offload-gib and --kv-disk-path cannot go with --no-enable-prefix-caching")
+
+    def _check_draft_model(self) -> None:
+        decode = self.part(TopologyConfig).parallel("decode")
+        for given, cannot in (
+            (self.speculative_tokens == 0, "--speculative-tokens 0"),
+            (decode.pipeline > 1, "--pipeline-parallel-size in the workers that decode"),
+            (decode.data, "--enable-dp-attention in the workers that decode"),
+        ):
+            if given and self.speculative_model:
+                raise ValueError(f"--speculative-model cannot go with {cannot}")
 
     def _check_adapters(self) -> None:
         if len(self.adapters) < len(self.lora_modules):

@@ -50,7 +50,11 @@ def _speculative_config(value: str) -> Meaning:
     match json.loads(value):
         case {"method": "ngram", "num_speculative_tokens": tokens}:
             return {"speculative_tokens": str(tokens)}
-    return _DRAFT_MODEL
+        case {"model": str(model), **rest} if rest.pop("method", "draft_model") == "draft_model":
+            tokens = rest.pop("num_speculative_tokens", None)
+            if not rest:
+                return {"speculative_model": model} | ({"speculative_tokens": str(tokens)} if tokens else {})
+    return _SPECULATION
 
 
 def _largest_graph(value: str) -> Meaning:
@@ -59,7 +63,7 @@ def _largest_graph(value: str) -> Meaning:
 
 _ALREADY = _switch(on={})
 _ANY_VALUE = OtherFlag(lambda value: {})
-_DRAFT_MODEL = "use `--speculative-tokens 4`, which drafts from the prompt; draft models are not supported"
+_SPECULATION = "use `--speculative-tokens 8` or `--speculative-model`; EAGLE and MTP are not supported"
 _TGI_ROPE = (
     'use `--hf-overrides \'{"rope_scaling": {"rope_type": "linear", "factor": 2}}\'`, with your factor'
 )
@@ -169,12 +173,10 @@ OTHER_FLAGS: dict[str, OtherFlag] = {
         _only(advice=_NODES),
     ),
     "headless": _switch(on=_NODES),
-    **_each(
-        "speculative_algorithm speculative_model speculative_draft_model_path", _only(advice=_DRAFT_MODEL)
-    ),
+    "speculative_algorithm": _only("standalone", advice=_SPECULATION),
     **_each(
         "speculative_num_steps speculative_eagle_topk speculative_num_draft_tokens ngram_prompt_lookup_max",
-        _only(advice="leave it out; --speculative-tokens is the only setting of speculation"),
+        _only(advice="leave it out; a step takes as many draft tokens as pay, up to --speculative-tokens"),
     ),
     "enable_eplb": _switch(on="leave it out; experts are not moved between ranks"),
     "mm_encoder_tp_mode": _only("data", advice="leave it out; each rank has the whole vision encoder"),

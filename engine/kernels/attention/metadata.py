@@ -25,7 +25,7 @@ class Chunks:
 
     positions: IntArray  # Of each chunk's first token.
     lengths: IntArray
-    table_rows: IntArray  # Each chunk's row of the block tables. A sequence's draft tokens share one.
+    table_rows: IntArray  # Each chunk's row of the block tables.
 
     def bucket(self) -> Bucket:
         """The smallest bucket that holds these chunks."""

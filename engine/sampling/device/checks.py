@@ -23,7 +23,9 @@ def check_sampler(device: torch.device, vocab_size: int, dtype: torch.dtype) -> 
     ranked = likely.tolist()
 
     # Each logits processor demotes one of the likeliest tokens, so that a later one wins only if all work.
-    in_prompt, in_output, pending, biased, stop, masked = (ranked[rank % len(ranked)] for rank in range(6))
+    in_prompt, in_output, pending, draft, biased, stop, masked = (
+        ranked[rank % len(ranked)] for rank in range(7)
+    )
     processing = LogitsProcessing(
         presence_penalty=0.5,
         repetition_penalty=1.5,
@@ -41,7 +43,7 @@ def check_sampler(device: torch.device, vocab_size: int, dtype: torch.dtype) -> 
         SamplingParams(temperature=1.5, top_k=40, top_p=0.7, min_p=0.2, seed=3),
     ]
     chunks = [Chunk(index, [0], 2, [[]], each) for index, each in enumerate(params)]
-    chunks[0].token_ids, chunks[0].history = [PENDING], sequence
+    chunks[0].token_ids, chunks[0].draft_tokens, chunks[0].history = [PENDING, draft], 1, sequence
     logits = row.to(dtype).repeat(len(chunks), 1)
     previous_logits = (torch.arange(vocab_size) == pending)[None].to(dtype)
 

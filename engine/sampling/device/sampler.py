@@ -75,6 +75,7 @@ class TritonSampler(Sampler):
     ) -> torch.Tensor:
         mask_row_of = {row: index for index, row in enumerate(masks)}
         table: list[int] = []
+        drafts: list[int] = []
         for row in rows:
             chunk = chunks[row]
             assert chunk.history and chunk.sampling and chunk.sampling.logits_processing
@@ -86,8 +87,11 @@ class TritonSampler(Sampler):
             output_tokens = chunk.position + len(chunk.token_ids) - len(chunk.history.request.prompt)
             bans_stop_tokens = output_tokens < processing.min_tokens
             table += (row, slots[row], pending_row, mask_row_of.get(row, -1), bans_stop_tokens)
+            counted_drafts = chunk.drafts if has_penalties(processing) else []
+            table += (len(drafts), len(counted_drafts))
+            drafts += counted_drafts
         device_table = to_device(np.array(table, np.int64), torch.int64, logits.device).view(len(rows), -1)
-        # Where the kernel reads no mask or no pending token, any tensor of the right type will do.
+        # Where the kernel reads no mask, pending token or draft token, any tensor of the right type will do.
         packed = device_table.view(torch.uint8)
         if masks:
             packed = to_device(
@@ -95,6 +99,14 @@ class TritonSampler(Sampler):
             )
         token_states, biases = self._state.history_tables
         previous_token_ids = previous.token_ids if previous else device_table
+        draft_ids = to_device(drafts, torch.int64, logits.device) if drafts else device_table
         return process_logits(
-            logits, device_table, self._state.params, token_states, biases, packed, previous_token_ids
+            logits,
+            device_table,
+            self._state.params,
+            token_states,
+            biases,
+            packed,
+            previous_token_ids,
+            draft_ids,
         )

@@ -31,8 +31,8 @@ class _History:
 class SamplingState:
     """`update` compares a step with what each slot holds, and sends only the difference.
 
-    Only tokens that the scheduler has committed are ever counted here, and the kernel adds a pending token
-    as it reads. So no step leaves anything to undo. The tables are described in the kernels' `layout`.
+    Only tokens that the scheduler has committed are ever counted here, and the kernel adds pending and
+    draft tokens as it reads. So no step leaves anything to undo. The kernels' `layout` describes the tables.
     """
 
     def __init__(self, device: torch.device, vocab_size: int, slots: int) -> None:

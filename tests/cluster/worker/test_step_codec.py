@@ -13,7 +13,7 @@ def as_the_model_reads(chunk):
     used_blocks = blocks_for(chunk.position + len(chunk.token_ids))
     tables = [table[:used_blocks] for table in chunk.block_tables]
     scored = len(chunk.scoring.token_ids) if chunk.scoring else 0
-    return chunk.token_ids, chunk.position, tables, chunk.sampling is not None, scored
+    return chunk.token_ids, chunk.position, tables, chunk.samples, scored
 
 
 @pytest.mark.parametrize("limits", [{}, {"speculative_tokens": 3}], ids=["plain", "drafts"])
@@ -25,8 +25,8 @@ def test_plans_survive_preemption_and_reused_batch_slots(limits):
     while plan := bench.policy.plan(0):
         decoded = decoder.decode(encoder.encode(plan))
         assert [*map(as_the_model_reads, decoded)] == [*map(as_the_model_reads, plan)]
-        drafts += sum(chunk.is_draft for chunk in plan)
-        bench.policy.commit([Sample(7) for chunk in plan if chunk.sampling], 0.01, 0)
+        drafts += sum(chunk.draft_tokens for chunk in plan)
+        bench.policy.commit([Sample(7) for chunk in plan for _ in range(chunk.samples)], 0.01, 0)
     assert bench.policy.decode.preemptions and bool(drafts) == bool(limits) and bench.is_clean
 
 

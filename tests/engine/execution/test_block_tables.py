@@ -32,7 +32,7 @@ def test_tables_follow_a_scheduler_that_plans_a_step_ahead(limits):
     while (plan := bench.policy.plan(0)) or running:
         update_and_check(tables, plan)
         if running:
-            bench.policy.commit([Sample(7) for chunk in running if chunk.sampling], 0.01, 0)
+            bench.policy.commit([Sample(7) for chunk in running for _ in range(chunk.samples)], 0.01, 0)
         running = plan
     assert bench.is_clean and bool(bench.policy.decode.preemptions) == ("kv_admission" not in limits)
     assert tables.storage.shape[2] == 32  # It has grown, from 16.

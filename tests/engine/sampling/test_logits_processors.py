@@ -88,18 +88,16 @@ def test_min_tokens_holds_back_every_stop_token(runner):
 @pytest.mark.parametrize("overlapped", [False, True])
 def test_late_masks_change_no_token(runner, monkeypatch, overlapped):
     sampling = SamplingParams(temperature=1, seed=4, logits_processing=SHAPED)
-    expected, coin, mask = answer(runner, sampling), random.Random(0), masks.Cursor.mask.fget
-    monkeypatch.setattr(
-        masks.Cursor, "mask", property(lambda self: mask(self) if coin.random() < 0.4 else None)
-    )
+    expected, coin, mask = answer(runner, sampling), random.Random(0), masks.Cursor.mask_after
+    monkeypatch.setattr(masks.Cursor, "mask_after", lambda *own: mask(*own) if coin.random() < 0.4 else None)
     assert answer(runner, sampling, overlapped) == expected and PENDING not in expected
     assert answer(runner, sampling, overlapped, output=expected[:9]) == expected
 
 
 def test_a_prompt_is_handed_off_only_once_its_late_mask_has_come(runner, monkeypatch):
-    sampling, tries, mask = following("start: /[x-z]+/"), itertools.count(), masks.Cursor.mask.fget
+    sampling, tries, mask = following("start: /[x-z]+/"), itertools.count(), masks.Cursor.mask_after
     first = answer(runner, sampling)[0]
-    monkeypatch.setattr(masks.Cursor, "mask", property(lambda self: mask(self) if next(tries) > 2 else None))
+    monkeypatch.setattr(masks.Cursor, "mask_after", lambda *own: mask(*own) if next(tries) > 2 else None)
     bench = Bench("prefill", runner)
     bench.submit(1, PROMPT, 40, link_id=7, sampling=sampling)
     bench.handle(Grant(1, 7, (0,)))

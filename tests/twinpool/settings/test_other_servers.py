@@ -76,6 +76,14 @@ def test_a_published_command_line_is_taken_or_fails_once_with_advice_that_works(
             """--speculative-config '{"method": "ngram", "num_speculative_tokens": 5}'""",
             {"speculative_tokens": 5},
         ),
+        (
+            """--speculative-config '{"model": "org/small", "num_speculative_tokens": 5}'""",
+            {"speculative_model": "org/small", "speculative_tokens": 5},
+        ),
+        (
+            "--speculative-algorithm STANDALONE --speculative-draft-model-path org/small",
+            {"speculative_model": "org/small"},
+        ),
         ("""--rope-scaling '{"factor": 4}'""", {"hf_overrides": {"rope_scaling": {"factor": 4}}}),
         (
             """--allowed-origins '["HTTPS://a.test:443/", "*"]'""",

@@ -28,7 +28,9 @@ TASK_COLUMNS = tl.constexpr(4)
 PENDING_ROW = tl.constexpr(2)  # Where the previous step's output has a token still to be counted, or -1.
 MASK_ROW = tl.constexpr(3)  # -1 for no grammar.
 BANS_STOP_TOKENS = tl.constexpr(4)
-PROCESSING_COLUMNS = tl.constexpr(5)
+FIRST_DRAFT = tl.constexpr(5)  # Where `drafts` has the draft tokens that are to be counted, and how many.
+DRAFT_TOKENS = tl.constexpr(6)
+PROCESSING_COLUMNS = tl.constexpr(7)
 
 # `token_states`: int32, [batch slots, vocab_size]. An entry is a sum of these.
 IN_PROMPT = tl.constexpr(1)

@@ -7,6 +7,8 @@ import triton.language as tl
 from engine.kernels.cuda.sampling.layout import (
     BANS_STOP_TOKENS,
     BIAS_COUNT,
+    DRAFT_TOKENS,
+    FIRST_DRAFT,
     FREQUENCY_PENALTY,
     IN_PROMPT,
     IS_STOP_TOKEN,
@@ -29,10 +31,12 @@ _LARGEST_LOGIT = tl.constexpr(torch.finfo(torch.float32).max / 4)  # As in the r
 @triton.jit
 def _process_tokens(row, tokens, wanted, bias, mask_bytes, IS_BIASED: tl.constexpr) -> None:
     """Writes the processed logits of some of one row's tokens. `mask_bytes` have their grammar bits."""
-    logits, out, states, slot_params, pending_token, bans_stop_tokens = row
+    logits, out, states, slot_params, pending_token, drafts, draft_tokens, bans_stop_tokens = row
     raw = tl.load(logits + tokens, wanted, other=0.0).to(tl.float32)
     state = tl.load(states + tokens, wanted, other=0)
     count = state // OUTPUT_ONCE + (tokens == pending_token).to(tl.int32)
+    for draft in range(draft_tokens):
+        count += (tokens == tl.load(drafts + draft).to(tl.int32)).to(tl.int32)
     is_repeat = (count > 0) | ((state & IN_PROMPT) != 0)
 
     value = raw + bias
@@ -53,7 +57,7 @@ def _process_tokens(row, tokens, wanted, bias, mask_bytes, IS_BIASED: tl.constex
 
 @triton.jit
 def _process_logits(
-    logits, out, processing, slot_params, token_states, biases, masks, previous_token_ids, vocab_size,
+    logits, out, processing, slot_params, token_states, biases, masks, previous_token_ids, drafts, vocab_size,
     TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     index, first_token = tl.program_id(1).to(tl.int64), tl.program_id(0) * TILE
@@ -67,6 +71,8 @@ def _process_logits(
         token_states + slot * vocab_size,
         slot_params,
         tl.load(previous_token_ids + pending_row, pending_row >= 0, other=-1).to(tl.int32),
+        drafts + tl.load(processing + FIRST_DRAFT),
+        tl.load(processing + DRAFT_TOKENS).to(tl.int32),
         tl.load(processing + BANS_STOP_TOKENS) != 0,
     )
     mask_row = tl.load(processing + MASK_ROW)
@@ -98,12 +104,13 @@ def process_logits(
     biases: torch.Tensor,
     masks: torch.Tensor,  # uint8, a bit for each token of each row with a grammar
     previous_token_ids: torch.Tensor,
+    drafts: torch.Tensor,
 ) -> torch.Tensor:
     """[len(processing), vocab_size] in float32. It changes none of its arguments."""
     rows, vocab_size = len(processing), logits.shape[1]
     out = logits.new_empty(rows, vocab_size, dtype=torch.float32)
     _process_logits[(triton.cdiv(vocab_size, _TILE), rows)](
-        logits, out, processing, slot_params, token_states, biases, masks, previous_token_ids, vocab_size,
-        _TILE, num_warps=8,
+        logits, out, processing, slot_params, token_states, biases, masks, previous_token_ids, drafts,
+        vocab_size, _TILE, num_warps=8,
     )  # fmt: skip
     return out
