@@ -62,6 +62,12 @@ def solo(url: str) -> Figures:
     return {"solo, tokens/s": _stream_rate(url, fresh_prompt(32))}
 
 
+def long(url: str) -> Figures:
+    """The same prompt in every round, so that only the first waits for its prefill."""
+    prompt = random.Random(0).choices(range(1000, 30_000), k=6000)
+    return {"6,000 tokens of context, tokens/s": _stream_rate(url, prompt)}
+
+
 def prefill(url: str) -> Figures:
     return {"prefill, tokens/s": 1024 / token_times(url, fresh_prompt(1024), 1)[0]}
 
@@ -94,4 +100,4 @@ def writing(url: str) -> Figures:
     return {"writing, tokens/s": _stream_rate(url, prompt)}
 
 
-WORKLOADS = {each.__name__: each for each in (solo, prefill, batch, stall, copying, writing)}
+WORKLOADS = {each.__name__: each for each in (solo, long, prefill, batch, stall, copying, writing)}

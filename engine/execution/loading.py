@@ -42,6 +42,7 @@ def choose_kernels(
     threads: int,
     warn: Callable[[str], None],
     quantization: Quantization = "none",
+    has_spare_memory: bool = False,
 ) -> Kernels:
     """TRITON_INTERPRET=1 puts a CPU on the GPU's path, for testing it."""
     if platform_of(device).is_accelerator or os.environ.get("TRITON_INTERPRET") == "1":
@@ -57,7 +58,7 @@ def choose_kernels(
     # Every thread that runs a parallel torch operator gets an OpenMP team of its own, and with more
     # threads than cores OpenMP stops spinning between kernels, which slows every step.
     torch.set_num_threads(1)
-    return CpuKernels(dtype, threads)
+    return CpuKernels(dtype, threads, has_spare_memory)
 
 
 def _checked_triton(

@@ -35,6 +35,18 @@ class HeadNorms:
     key: Norm
 
 
+@dataclass(frozen=True)
+class SparseMlp:
+    """A norm, a router with a softmax, and experts that are gated MLPs."""
+
+    norm: Norm
+    router: LinearWeight
+    gate_ups: Sequence[LinearWeight]
+    downs: Sequence[LinearWeight]
+    top_k: int
+    shares_add_up: bool  # The chosen experts' weights are scaled to a sum of 1.
+
+
 class Projection(Protocol):
     def __call__(self, x: torch.Tensor, add_to: torch.Tensor | None = None) -> torch.Tensor:
         """[tokens, inputs] -> [tokens, outputs]. Unless gated, it can add that into `add_to`."""
@@ -90,6 +102,9 @@ class Kernels(Protocol):
         self, weights: Sequence[LinearWeight], biases: torch.Tensor | None = None
     ) -> GroupedProjection:
         """The same for a weight of each expert. `biases` is [experts, outputs]."""
+
+    def fused_sparse_mlp(self, mlp: SparseMlp) -> Callable[[torch.Tensor], None] | None:
+        """One replayable call that adds the MLP's output to the hidden state. None if there is none."""
 
     def run_layers(
         self,

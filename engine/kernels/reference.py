@@ -1,6 +1,6 @@
 """Plain torch on any device. Every other implementation is tested against this one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -11,7 +11,7 @@ from engine.kernels.attention.backend import HND, AttentionBackend, AttentionLay
 from engine.kernels.attention.metadata import AttentionMetadata
 from engine.kernels.attention.reference import ReferenceAttention, attend_within_tiles
 from engine.kernels.experts import GroupedProjection, one_expert_at_a_time
-from engine.kernels.interface import HeadNorms, Layer, Lookup, Norm, Projection
+from engine.kernels.interface import HeadNorms, Layer, Lookup, Norm, Projection, SparseMlp
 from engine.kernels.linear.method import LinearWeight
 from engine.kernels.linear.unquantized import FloatWeight
 from engine.kernels.lora import LoraStack
@@ -90,6 +90,9 @@ class ReferenceKernels:
             for expert, weight in enumerate(weights)
         ]
         return one_expert_at_a_time(projections, outputs=weights[0].shape[0])
+
+    def fused_sparse_mlp(self, mlp: SparseMlp) -> Callable[[torch.Tensor], None] | None:
+        return None
 
     def run_layers(
         self,

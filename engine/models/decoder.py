@@ -37,11 +37,10 @@ _ENDS = (
 @dataclass(frozen=True)
 class Family:
     layer: Callable[[LayerBuilder], DecoderLayer]
-    only_kernels: bool = False  # The layer uses no operator of torch's own.
     final_norm: Callable[[Norm], Norm] = lambda stored: stored
 
 
-_LLAMA = Family(LlamaLayer, only_kernels=True)
+_LLAMA = Family(LlamaLayer)
 FAMILIES = {
     **dict.fromkeys(("llama", "mistral", "ministral", "qwen2", "qwen3"), _LLAMA),
     "qwen3_moe": Family(qwen3_moe_layer),
@@ -63,8 +62,6 @@ class Decoder(Model):
         spec = shard.whole
         family = FAMILIES[spec.family]
         self._vocabulary = shard.of(spec.vocab_size)
-        reorders_inputs = spec.quantized is not None and spec.quantized.reorders_inputs
-        self._replayable = family.only_kernels and shard.parallel.tensor == 1 and not reorders_inputs
 
         self._embeddings: Lookup | None = None
         self._load_ends(weights, family)
@@ -74,6 +71,9 @@ class Decoder(Model):
             )
             for index in shard.layers
         ]
+        only_kernels = all(layer.only_kernels for layer in self.layers)
+        reorders_inputs = spec.quantized is not None and spec.quantized.reorders_inputs
+        self._replayable = only_kernels and shard.parallel.tensor == 1 and not reorders_inputs
         other_stages = [f"model.layers.{index}." for index in range(spec.layers) if index not in shard.layers]
         weights.check_all_taken(but=(*other_stages, *_ENDS))
         self._frequencies = torch.tensor(spec.rope_frequencies, device=kernels.device)

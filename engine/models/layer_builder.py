@@ -9,14 +9,14 @@ from torch.nn import functional
 from engine.distributed.parallel import Shard
 from engine.distributed.process_groups import ProcessGroups
 from engine.kernels.attention.backend import AttentionLayer
-from engine.kernels.experts import MixtureOfExperts
-from engine.kernels.interface import Attention, HeadNorms, Kernels, Norm, Projection
+from engine.kernels.interface import Attention, HeadNorms, Kernels, Norm, Projection, SparseMlp
 from engine.kernels.linear.method import LinearShard, LinearWeight
 from engine.kernels.linear.quantized import fuse
 from engine.kernels.linear.rounding import Quantization, quantize
 from engine.models.adapters.slots import AdapterSlots
 from engine.models.checkpoint import Checkpoint
 from engine.models.dummy import RandomWeights
+from engine.models.spec import Experts
 
 Weights = Checkpoint | RandomWeights
 
@@ -63,11 +63,6 @@ class LayerBuilder:
         scales = self.weights.take_kv_scales(f"model.layers.{self.index}.self_attn")
         return replace(layer, kv_scales=scales) if spec.fp8_kv else layer
 
-    def router(self, name: str, experts: int) -> Projection:
-        """It is never rounded at load time."""
-        shard = LinearShard(f"model.layers.{self.index}.{name}", experts, self.shard.whole.hidden_size)
-        return self.kernels.projection(fuse([self.weights.take_linear(shard, self.shard.whole.quantized)]))
-
     def output(self) -> Projection:
         spec = self.shard.whole
         return self._row_parallel("self_attn.o", spec.heads * spec.head_dim)
@@ -79,18 +74,22 @@ class LayerBuilder:
     def down(self, name: str, inner: int) -> Projection:
         return self._row_parallel(f"{name}.down", inner)
 
-    def experts(self, names: list[str], inner: int) -> MixtureOfExperts:
-        """Gated MLPs with no biases. The result is this TP rank's term of the sum."""
-        load, grouped = self._load, self.kernels.grouped_projection
+    def sparse_mlp(self, norm: Norm, router: str, names: list[str], experts: Experts) -> SparseMlp:
+        """This rank's experts, or its slices of them. They have no biases. The router is never rounded."""
+        spec, inner = self.shard.whole, experts.intermediate_size
+        shard = LinearShard(f"model.layers.{self.index}.{router}", experts.count, spec.hidden_size)
         own, units = self.shard.experts(len(names)), self.shard.of_expert(inner)
         self.weights.leave(
             [f"model.layers.{self.index}.{name}." for name in names[: own.start] + names[own.stop :]]
         )
         names = names[own.start : own.stop]
-        up = grouped([load(self._gate_up_shards(name, inner, units)) for name in names])
-        down = grouped([load([self._row_shard(f"{name}.down", inner, units)]) for name in names])
-        return MixtureOfExperts(
-            len(own), up, _silu_gate, down, own.start if self.shard.parallel.is_wide else None
+        return SparseMlp(
+            norm,
+            router=fuse([self.weights.take_linear(shard, spec.quantized)]),
+            gate_ups=[self._load(self._gate_up_shards(name, inner, units)) for name in names],
+            downs=[self._load([self._row_shard(f"{name}.down", inner, units)]) for name in names],
+            top_k=experts.per_token,
+            shares_add_up=experts.shares_add_up,
         )
 
     def _load(self, shards: list[LinearShard]) -> LinearWeight:
@@ -151,6 +150,7 @@ class WritesKV:
 
 class DecoderLayer(Protocol):
     writes_kv: WritesKV
+    only_kernels: bool  # It uses no operator of torch's own.
 
     def __call__(self, hidden: torch.Tensor, attend: Attention) -> None:
         """Adds this layer's work to `hidden`, which is [tokens, hidden_size]."""
@@ -164,11 +164,6 @@ def add_residual(
         projection(x, add_to=hidden)
     else:
         hidden += groups.all_reduce(projection(x))
-
-
-def _silu_gate(gate_up: torch.Tensor) -> torch.Tensor:
-    gate, up = gate_up.chunk(2, dim=1)
-    return functional.silu(gate) * up
 
 
 def normalized(x: torch.Tensor, norm: Norm) -> torch.Tensor:

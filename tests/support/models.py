@@ -113,7 +113,7 @@ def load_runner(
     folder, blocks=128, dtype=torch.float32, kernels=None, quantization="none", backend="auto", **changes
 ):
     spec = replace(read_spec(folder, backend=backend), **changes)
-    kernels = kernels or choose_kernels(spec, CPU, dtype, 2, print)
+    kernels = kernels or choose_kernels(spec, CPU, dtype, 2, print, has_spare_memory=True)
     model = build_model(
         Shard(spec), Checkpoint(fetch_weights(str(folder))), kernels, quantization=quantization
     )

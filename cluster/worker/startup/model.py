@@ -21,6 +21,7 @@ from engine.models.layer_builder import Weights
 from engine.models.loading import build_model
 
 _PROGRESS_EVERY_S = 5.0
+_WITH_COMPACT_COPY = 1.75
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ def load_model(
         threads=claimed.cpu_threads,
         warn=lambda text: send([Notice(text)]),
         quantization=quantization,
+        has_spare_memory=_has_spare_memory(config, claimed, dtype),
     )
 
     weights = _open_weights(config, platform.device, send)
@@ -63,6 +65,18 @@ def load_model(
     send([Starting("compiling kernels and running its first step")])
     profiling.warm_up(model, dtype)
     return LoadedModel(model, dtype, weights_id, weights_bytes)
+
+
+def _has_spare_memory(config: WorkerConfig, claimed: ClaimedDevice, dtype: torch.dtype) -> bool:
+    """Whether the weights, a compact copy of them and the least KV pool fit in half the allowed memory."""
+    asked, spec = config.engine_config, config.model.spec
+    weights_bytes = (
+        spec.layer_bytes(2, asked.quantization) + 2 * spec.embedding_weights
+    ) / config.parallel.ranks
+    kv_tokens = asked.max_batch_total_tokens or asked.max_model_len or spec.context_length
+    kv_bytes = kv_tokens * config.shard.spec.kv_values_per_token * spec.kv_value_bytes(dtype.itemsize)
+    allowed_bytes = claimed.memory_bytes * (asked.mem_fraction_static or asked.gpu_memory_utilization or 1)
+    return _WITH_COMPACT_COPY * weights_bytes + kv_bytes <= allowed_bytes / 2
 
 
 def _open_weights(config: WorkerConfig, device: torch.device, send: SendEvents) -> Weights:

@@ -1,8 +1,9 @@
 """Paged attention that reads the KV blocks where they lie.
 
 The query heads that share a KV head are the rows of a tile, so a block is read once for all of
-them. The softmax is carried from one span of context to the next. Spans start at fixed positions,
-so a token's result does not depend on how its prompt was cut into chunks.
+them. A context is cut into segments, which are merged in order, and within one the softmax is carried from
+span to span. Both start at fixed positions. So a token's result depends neither on how its prompt was cut
+into chunks, nor on whether several threads shared its segments.
 """
 
 import numpy as np
@@ -19,14 +20,17 @@ BLOCK_SIZE = TRANSPOSED_KEYS.block_size  # Also the width of a vector.
 TASK_TOKENS = 48  # Query tokens that share one pass over the context.
 _HALF_VECTOR = BLOCK_SIZE // 2
 _SPAN = 128  # Context tokens whose keys and values stay in cache while those queries pass.
+_SEGMENT = 4 * _SPAN
+_MOST_SPLIT_TOKENS = 16  # A step with more has enough tasks without sharing out their segments.
 _BLOCKS_AT_ONCE = PANEL_WIDTH // BLOCK_SIZE
 _SCORES = _SPAN + PANEL_WIDTH  # Under a window a span may start at any block.
 _STORED_AT_ONCE = 8
 
-Step = tuple[Array, Array, Array, Array, Array, Array]  # What is the same for every layer; see `attention`.
+Step = tuple[Array, Array, Array, Array, Array, Array, Array]  # The same for every layer; see `attention`.
 # The window, the scale, the soft cap or 0, any sinks, and what stored keys and values are multiplied by.
 Weighing = tuple[int, float, float, Array, float, float]
-Scratch = tuple[Array, Array, Array, Array]  # A thread's queries, sums, softmax state and scores.
+Sums = tuple[Array, Array]  # For each row: its weighted values, and the state of its softmax.
+Scratch = tuple[Array, Array, Sums, Sums]  # A thread's queries and scores, a segment's sums, and merged ones.
 
 
 @routine
@@ -183,49 +187,110 @@ _attend_any_span = for_any_rows(_attend_span, PANEL_WIDTH)
 
 
 @routine
-def _run_task(
-    qkv: Array,
+def _segments(task: Array, window: int) -> range:
+    """The first positions of those that the task's tokens see."""
+    return range(max(0, _first_seen(task[3], window)) // _SEGMENT * _SEGMENT, task[3] + task[2], _SEGMENT)
+
+
+@routine
+def _load_queries(
+    qkv: Array, task: Array, head: int, group: int, dim: int, scale: float, queries: Array
+) -> None:
+    like = simd.broadcast(0.0, BLOCK_SIZE)
+    for row in range(task[2] * group):
+        source = (task[1] + row // group) * qkv.shape[1] + (head * group + row % group) * dim
+        for d in range(0, dim, BLOCK_SIZE):
+            simd.store(queries[row], d, simd.load(qkv, source + d, like) * scale)
+
+
+@routine
+def _clear(state: Sums, rows: int) -> None:
+    sums, softmax = state
+    for row in range(rows):
+        for d in range(0, sums.shape[1], BLOCK_SIZE):
+            simd.store(sums[row], d, simd.broadcast(0.0, BLOCK_SIZE))
+        softmax[row, 0], softmax[row, 1] = -1e30, 0.0
+
+
+@routine
+def _attend_segment(
     keys: Array,
     values: Array,
     table: Array,
     task: Array,
     head: int,
+    group: int,
+    segment: int,
     weighing: Weighing,
-    out: Array,
     scratch: Scratch,
+    state: Sums,
 ) -> None:
-    queries, sums, softmax, scores = scratch
-    window, scale, soft_cap, sinks, key_scale, value_scale = weighing
-    dim, wide, zero = keys.shape[2], sums.shape[1], simd.broadcast(0.0, BLOCK_SIZE)
-    first_token, tokens, position = task[1], task[2], task[3]
-    group = out.shape[1] // dim // keys.shape[1]
-    rows = tokens * group
-    for row in range(rows):
-        source = (first_token + row // group) * qkv.shape[1] + (head * group + row % group) * dim
-        for d in range(0, dim, BLOCK_SIZE):
-            simd.store(queries, row * wide + d, simd.load(qkv, source + d, zero) * (scale * key_scale))
-        for d in range(0, wide, BLOCK_SIZE):
-            simd.store(sums, row * wide + d, zero)
-        softmax[row, 0], softmax[row, 1] = -1e30, 0.0
-        if sinks.size:
-            softmax[row, 0], softmax[row, 1] = max(-1e30, sinks[head * group + row % group]), 1.0
-    for span in range(max(0, _first_seen(position, window)) // _SPAN * _SPAN, position + tokens, _SPAN):
+    rows, position, window, soft_cap = task[2] * group, task[3], weighing[0], weighing[2]
+    _clear(state, rows)
+    first = max(segment, _first_seen(position, window) // _SPAN * _SPAN)
+    for span in range(first, min(segment + _SEGMENT, position + task[2]), _SPAN):
         for row in range(0, rows, TILE_ROWS):
             _attend_any_span(
-                rows - row, queries, sums, softmax, scores, keys, values, table,
+                rows - row, scratch[0], state[0], state[1], scratch[1], keys, values, table,
                 head, row, group, position, span, window, soft_cap,
             )  # fmt: skip
+
+
+@routine
+def _begin_merge(merged: Sums, rows: int, head: int, group: int, sinks: Array) -> None:
+    _clear(merged, rows)
+    for row in range(rows if sinks.size else 0):
+        merged[1][row, 0], merged[1][row, 1] = max(-1e30, sinks[head * group + row % group]), 1.0
+
+
+@routine
+def _merge(merged: Sums, state: Sums, rows: int) -> None:
+    like = simd.broadcast(0.0, BLOCK_SIZE)
     for row in range(rows):
-        target = (first_token + row // group) * out.shape[1] + (head * group + row % group) * dim
+        old, new = merged[1][row], state[1][row]
+        top = max(old[0], new[0])
+        old_factor = simd.lane(simd.exp(simd.broadcast(old[0] - top, 1)), 0)
+        new_factor = simd.lane(simd.exp(simd.broadcast(new[0] - top, 1)), 0)
+        old[0], old[1] = top, old[1] * old_factor + new[1] * new_factor
+        for d in range(0, merged[0].shape[1], BLOCK_SIZE):
+            added = simd.load(state[0][row], d, like) * new_factor
+            simd.store(merged[0][row], d, simd.fma(simd.load(merged[0][row], d, like), old_factor, added))
+
+
+@routine
+def _write(merged: Sums, task: Array, head: int, group: int, dim: int, scale: float, out: Array) -> None:
+    like = simd.broadcast(0.0, BLOCK_SIZE)
+    for row in range(task[2] * group):
+        target = (task[1] + row // group) * out.shape[1] + (head * group + row % group) * dim
         for d in range(0, dim, BLOCK_SIZE):
-            simd.store(out, target + d, simd.load(sums, row * wide + d, zero) / softmax[row, 1] * value_scale)
+            simd.store(out, target + d, simd.load(merged[0][row], d, like) / merged[1][row, 1] * scale)
+
+
+@routine
+def _partial(memory: Array, wide: int) -> Sums:
+    rows = len(memory) // (wide + BLOCK_SIZE)
+    at = simd.address(memory)
+    return simd.array_at(at, (rows, wide), memory), simd.array_at(at + 4 * rows * wide, (rows, 3), memory)
+
+
+def partials_shape(
+    chunks: list[tuple[int, int, int]], heads: int, kv_heads: int, dim: int
+) -> tuple[int, ...]:
+    """Of the room for each segment's sums, by task and KV head. Empty unless threads are to share them."""
+    segments = -(-max(position + tokens for position, tokens, _ in chunks) // _SEGMENT)
+    lengths = [tokens for _, tokens, _ in chunks]
+    if segments == 1 or sum(lengths) > _MOST_SPLIT_TOKENS:
+        return (0, 0, 0)
+    wide = -(-dim // PANEL_WIDTH) * PANEL_WIDTH
+    return (len(chunks) * kv_heads, segments, max(lengths) * heads // kv_heads * (wide + BLOCK_SIZE))
 
 
 @allocator
 def new_scratch(tokens: int, heads: int, all_keys: Array) -> Scratch:
     rows = min(tokens, TASK_TOKENS) * heads // all_keys.shape[2]
     wide = -(-all_keys.shape[3] // PANEL_WIDTH) * PANEL_WIDTH
-    return _aligned(rows, wide), _aligned(rows, wide), _aligned(rows, 3), _aligned(TILE_ROWS, _SCORES)
+    own, merged = (_aligned(rows, wide), _aligned(rows, 3)), (_aligned(rows, wide), _aligned(rows, 3))
+    return _aligned(rows, wide), _aligned(TILE_ROWS, _SCORES), own, merged
 
 
 @allocator
@@ -249,17 +314,43 @@ def attend(
     scratch: Scratch,
     step: Step,
 ) -> None:
-    rope, all_slots, all_tables, tasks, all_keys, all_values = step
+    rope, all_slots, all_tables, tasks, all_keys, all_values, partials = step
     slots, tables = all_slots[kv_group], all_tables[kv_group]
     keys, values, kv_heads = all_keys[layer], all_values[layer], all_keys.shape[2]
     while team.take(thread, -(-len(qkv) // _STORED_AT_ONCE), team.size(thread)):
-        task = team.taken(thread)
-        for row in range(task * _STORED_AT_ONCE, min((task + 1) * _STORED_AT_ONCE, len(qkv))):
+        first = team.taken(thread) * _STORED_AT_ONCE
+        for row in range(first, min(first + _STORED_AT_ONCE, len(qkv))):
             _rotate_and_store(qkv, row, rope[row], slots[row], keys, values, head_norms, eps, weighing)
+    window, scale, _, sinks, key_scale, value_scale = weighing
+    queries, _, own, merged = scratch
+    dim, wide, segments = keys.shape[2], queries.shape[1], partials.shape[1]
+    group = out.shape[1] // dim // kv_heads
+    while team.take(thread, len(partials) * segments, team.size(thread)):
+        index, segment = divmod(team.taken(thread), segments)
+        task, head = tasks[index // kv_heads], index % kv_heads
+        seen = _segments(task, window)
+        if seen.start <= segment * _SEGMENT < seen.stop:
+            _load_queries(qkv, task, head, group, dim, scale * key_scale, queries)
+            state = _partial(partials[index, segment], wide)
+            _attend_segment(
+                keys, values, tables[task[0]], task, head, group, segment * _SEGMENT, weighing, scratch, state
+            )
     while team.take(thread, len(tasks) * kv_heads, 1):
-        task = team.taken(thread)
-        own = tasks[task // kv_heads]
-        _run_task(qkv, keys, values, tables[own[0]], own, task % kv_heads, weighing, out, scratch)
+        index = team.taken(thread)
+        task, head = tasks[index // kv_heads], index % kv_heads
+        _load_queries(qkv, task, head, group, dim, scale * key_scale, queries)
+        _begin_merge(merged, task[2] * group, head, group, sinks)
+        for start in _segments(task, window):
+            if not segments:
+                _attend_segment(
+                    keys, values, tables[task[0]], task, head, group, start, weighing, scratch, own
+                )
+            _merge(
+                merged,
+                _partial(partials[index, start // _SEGMENT], wide) if segments else own,
+                task[2] * group,
+            )
+        _write(merged, task, head, group, dim, value_scale, out)
 
 
 @kernel
@@ -284,11 +375,12 @@ def attention(
     tasks: Array,  # [tasks, 4]: table row, first row of `qkv`, tokens, position of the first
     keys: Array,  # [layers, blocks, kv_heads, dim, BLOCK_SIZE]
     values: Array,  # [layers, blocks, kv_heads, BLOCK_SIZE, dim]
+    partials: Array,  # Of `partials_shape`
 ) -> None:
     shared = team.new_team(threads)
     for rank in prange(threads):
         scratch = new_scratch(len(qkv), out.shape[1] // keys.shape[3], keys)
-        step = (rope, slots, tables, tasks, keys, values)
+        step = (rope, slots, tables, tasks, keys, values, partials)
         weighing = (window, scale, soft_cap, sinks, key_scale, value_scale)
         attend(team.join(shared, rank), qkv, layer, kv_group, head_norms, eps, weighing, out, scratch, step)
 

@@ -11,15 +11,16 @@ import numpy as np
 import torch
 from numba import prange
 
-from engine.kernels.cpu import attention, lora, matmul, simd, team
+from engine.kernels.cpu import attention, experts, lora, matmul, simd, staging, team
 from engine.kernels.cpu.jit import kernel, routine
+from engine.kernels.cpu.matmul import address_of
 from engine.kernels.cpu.simd import Array
-from engine.kernels.cpu.tiles import PANEL_WIDTH
 
 _HIDDEN, _STAGED = 0, 3  # Between these are two buffers, which take turns to hold the last call's result.
 _FIELDS = (
     *("source", "target", "inputs", "outputs", "norm"),  # Of every call,
-    *("weight", "panels", "depth", "width", "coding", "affine", "lora_stack", "ending"),  # of a product,
+    *("lora_stack", "ending"),  # of a product,
+    "experts",  # of a mixture of experts,
     *("layer", "kv_group", "window", "sinks"),  # and of attention.
 )
 _FLOAT_FIELDS = ("eps", "scale", "soft_cap", "key_scale", "value_scale")
@@ -45,7 +46,14 @@ class Attend(NamedTuple):
     value_scale: float
 
 
-Call = tuple[Product | Attend, torch.Tensor, torch.Tensor]  # With what it read and what it wrote.
+Operator = Product | Attend | experts.Experts
+Call = tuple[Operator, torch.Tensor, torch.Tensor]  # With what it read and what it wrote.
+
+
+def weights_of(operator: Operator) -> list[matmul.Weight]:
+    if isinstance(operator, experts.Experts):
+        return operator.gate_ups + operator.downs
+    return [operator.weight] if isinstance(operator, Product) else []
 
 
 class Graph:
@@ -55,6 +63,8 @@ class Graph:
         self._alive = [call for call, _, _ in calls]
         self._weight = next(call.weight for call in self._alive if isinstance(call, Product))
         self._calls = np.zeros(len(calls), _CALL)
+        self._weights = np.zeros((len(calls), matmul.DESCRIPTION_FIELDS), np.int64)  # Of the products.
+        self._experts = next((call for call in self._alive if isinstance(call, experts.Experts)), None)
         self._lora_width = 0
         for index, (call, x, out) in enumerate(calls):
             assert x is hidden or x is calls[index - 1][2]
@@ -66,40 +76,52 @@ class Graph:
             }
             if isinstance(call, Attend):
                 fields |= {"layer": call.layer, "kv_group": call.kv_group, "window": call.window}
-                fields |= {"norm": _address(call.head_norms), "eps": call.eps}
-                fields |= {"scale": call.scale, "soft_cap": call.soft_cap, "sinks": _address(call.sinks)}
+                fields |= {"norm": address_of(call.head_norms), "eps": call.eps}
+                fields |= {"scale": call.scale, "soft_cap": call.soft_cap, "sinks": address_of(call.sinks)}
                 fields |= {"key_scale": call.key_scale, "value_scale": call.value_scale}
+            elif isinstance(call, experts.Experts):
+                fields |= {"experts": address_of(call.description), "eps": call.eps}
             else:
-                panels, coding, affine, norm, eps, lora_stack = call.weight
-                fields |= {"weight": _address(panels), "panels": len(panels), "depth": panels.shape[1]}
-                fields |= {"affine": _address(affine), "norm": _address(norm), "eps": eps}
-                fields |= {"width": panels.shape[2], "coding": coding, "ending": call.ending}
-                fields["lora_stack"] = _address(lora_stack)
-                self._lora_width = max(self._lora_width, lora.room_for_a_row(lora_stack, x.shape[1]))
+                weight = call.weight
+                self._weights[index] = matmul.describe(weight)
+                fields |= {"norm": address_of(weight.norm), "eps": weight.eps}
+                fields |= {"lora_stack": address_of(weight.lora_stack), "ending": call.ending}
+                self._lora_width = max(self._lora_width, lora.room_for_a_row(weight.lora_stack, x.shape[1]))
             for name, value in fields.items():
                 self._calls[name][index] = value
         self._width = max(hidden.shape[1], *(out.shape[1] for _, _, out in calls))
-        self._staged = matmul.staging(np.empty((0, 0), np.float32), self._weight.panels)
+        self._staged = staging.for_panels(np.empty((0, 0), np.float32), self._weight.panels)
 
     def replay(self, hidden: Array, adapters: Array, heads: int, threads: int, step: attention.Step) -> None:
         buffers = matmul.scratch(3, len(hidden) * self._width)
         room = matmul.scratch(adapters.shape[1], self._lora_width)
+        experts_room = matmul.scratch(self._experts.room_for(len(hidden))) if self._experts else None
         likes = (self._weight.panels, self._staged)
-        _replay(self._calls, hidden, buffers, adapters, room, *likes, heads, threads, *step)
-
-
-def _address(array: Array) -> int:
-    return int(array.ctypes.data) if array.size else 0
+        _replay(
+            self._calls,
+            self._weights,
+            hidden,
+            buffers,
+            adapters,
+            room,
+            experts_room,
+            *likes,
+            heads,
+            threads,
+            *step,
+        )
 
 
 @routine
 def _run_calls(
     thread: team.TeamThread,
     calls: Array,
+    weights: Array,
     hidden: Array,
     buffers: Array,
     adapters: Array,
     room: Array,
+    experts_room: Array | None,
     weight_like: Array,
     staged_like: Array,
     scratch: attention.Scratch,
@@ -107,13 +129,18 @@ def _run_calls(
 ) -> None:
     rows, first, stride = len(hidden), simd.address(buffers), buffers.strides[0]
     at = (simd.address(hidden), first, first + stride, first + 2 * stride)
-    word_bytes, is_rounded = weight_like.strides[2], simd.holds_terms(weight_like)
     for index, call in enumerate(calls):
         x = simd.array_at(at[call.source], (rows, call.inputs), hidden)
         out = simd.array_at(at[call.target], (rows, call.outputs), hidden)
-        if not call.weight:
-            after = calls[min(index + 1, len(calls) - 1)]
-            matmul.expect(thread, after.weight, after.panels, after.depth * after.width * word_bytes)
+        if experts_room is not None and call.experts:  # With None, Numba does not compile this.
+            description = simd.array_at(call.experts, (1,), weights)
+            experts.add_experts(thread, description, call.eps, hidden, experts_room, weight_like, staged_like)
+            continue
+        if not weights[index, 0]:
+            panels, _, words, _ = matmul.at_address(
+                weights[min(index + 1, len(calls) - 1)], weight_like, hidden
+            )
+            matmul.expect(thread, panels, words, rows)
             norms = simd.array_at(call.norm, (2 * (call.norm != 0), step[4].shape[3]), hidden)
             sinks = simd.array_at(call.sinks, (call.outputs // step[4].shape[3] * (call.sinks != 0),), hidden)
             weighing = (call.window, call.scale, call.soft_cap, sinks, call.key_scale, call.value_scale)
@@ -121,14 +148,13 @@ def _run_calls(
                 thread, x, call.layer, call.kv_group, norms, call.eps, weighing, out, scratch, step
             )
             continue
-        panels = simd.array_at(call.weight, (call.panels, call.depth, call.width), weight_like)
-        affine = simd.array_at(call.affine, (call.panels * 2 * PANEL_WIDTH * (call.affine != 0),), hidden)
+        panels, coding, words, affine = matmul.at_address(weights[index], weight_like, hidden)
         norm = simd.array_at(call.norm, (call.inputs * (call.norm != 0),), hidden)
-        staged_at = at[_STAGED if call.norm or is_rounded else call.source]
-        staged = simd.array_at(staged_at, (rows, call.inputs // (1 + is_rounded)), staged_like)
+        staged_at = at[_STAGED if call.norm or simd.holds_terms(staged_like) else call.source]
+        staged = simd.array_at(staged_at, x.shape, staged_like)
         lora_stack = simd.array_at(call.lora_stack, (int(call.lora_stack != 0),), adapters)
         matmul.multiply(
-            thread, x, staged, panels, call.coding, affine, norm, call.eps, lora_stack, adapters, room,
+            thread, x, staged, panels, coding, words, affine, norm, call.eps, lora_stack, adapters, room,
             out, call.ending,
         )  # fmt: skip
 
@@ -136,10 +162,12 @@ def _run_calls(
 @kernel
 def _replay(
     calls: Array,
+    weights: Array,
     hidden: Array,
     buffers: Array,
     adapters: Array,
     room: Array,
+    experts_room: Array | None,
     weight_like: Array,
     staged_like: Array,
     heads: int,
@@ -150,12 +178,13 @@ def _replay(
     tasks: Array,
     keys: Array,
     values: Array,
+    partials: Array,
 ) -> None:
     shared = team.new_team(threads)
     for rank in prange(threads):
-        scratch, step = (
-            attention.new_scratch(len(hidden), heads, keys),
-            (rope, slots, tables, tasks, keys, values),
-        )
-        thread = team.join(shared, rank)
-        _run_calls(thread, calls, hidden, buffers, adapters, room, weight_like, staged_like, scratch, step)
+        thread, scratch = team.join(shared, rank), attention.new_scratch(len(hidden), heads, keys)
+        step = (rope, slots, tables, tasks, keys, values, partials)
+        _run_calls(
+            thread, calls, weights, hidden, buffers, adapters, room, experts_room, weight_like, staged_like,
+            scratch, step,
+        )  # fmt: skip

@@ -1,7 +1,7 @@
 """The kernel interface over the compiled CPU code.
 
 Activations and sums are float32 for every dtype. With bfloat16, where the processor multiplies that faster,
-a projection rounds its input to it.
+a projection rounds its input to it. With int8 weights it rounds its input to 16-bit integers.
 """
 
 # torch comes first so that Numba finds its OpenMP runtime loaded, and the two share one thread pool.
@@ -18,12 +18,13 @@ from engine.execution.kv_cache import KVCache
 from engine.kernels.attention.backend import TRANSPOSED_KEYS, AttentionLayer
 from engine.kernels.attention.metadata import AttentionMetadata
 from engine.kernels.attention.reference import ReferenceAttention, attend_within_tiles
-from engine.kernels.cpu import attention, lora, matmul, quantized, simd
-from engine.kernels.cpu.graph import Attend, Call, Graph, Product
+from engine.kernels.cpu import attention, compact, lora, matmul, quantized, simd
+from engine.kernels.cpu.experts import Experts
+from engine.kernels.cpu.graph import Attend, Call, Graph, Product, weights_of
 from engine.kernels.cpu.norm import LANES
 from engine.kernels.cpu.simd import Array
-from engine.kernels.cpu.tiles import HAS_FAST_BFLOAT16, PANEL_WIDTH
-from engine.kernels.interface import Attention, HeadNorms, Layer, Lookup, Norm, Projection
+from engine.kernels.cpu.tiles import HAS_AVX2, HAS_FAST_BFLOAT16, PANEL_WIDTH
+from engine.kernels.interface import Attention, HeadNorms, Layer, Lookup, Norm, Projection, SparseMlp
 from engine.kernels.linear.method import LinearWeight
 from engine.kernels.linear.quantized import Code, QuantizedWeight
 from engine.kernels.linear.unquantized import FloatWeight
@@ -42,10 +43,12 @@ _NO_WINDOW = 1 << 30
 class CpuKernels(ReferenceKernels):
     """Use it from the thread that made it: Numba keeps a thread count for each calling thread."""
 
-    def __init__(self, dtype: torch.dtype, threads: int) -> None:
+    def __init__(self, dtype: torch.dtype, threads: int, has_spare_memory: bool = False) -> None:
+        """With spare memory, bfloat16 weights also get a `compact` copy."""
         # The back end serves only latent attention, which the fused kernel lacks.
         super().__init__(torch.device("cpu"), torch.float32, ReferenceAttention(TRANSPOSED_KEYS))
         self._dtype = dtype
+        self._may_compact = has_spare_memory and HAS_AVX2
         self.threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self.threads)
         self._arena = host.allocate(0)
@@ -98,6 +101,31 @@ class CpuKernels(ReferenceKernels):
 
         return project
 
+    def fused_sparse_mlp(self, mlp: SparseMlp) -> Callable[[torch.Tensor], None] | None:
+        weights = [*mlp.gate_ups, *mlp.downs]
+        if any(each.input_order is not None for each in (mlp.router, *weights)):
+            return None
+        fused = Experts(
+            norm=mlp.norm.weight.float().numpy(),
+            eps=float(mlp.norm.eps),
+            router=mlp.router.dense().to(torch.float32, copy=True).contiguous().numpy(),
+            gate_ups=[self._packed(each, None, None, gated=True, lora_stack=None) for each in mlp.gate_ups],
+            downs=[self._packed(each, None, None, gated=False, lora_stack=None) for each in mlp.downs],
+            inner=mlp.downs[0].shape[1],
+            top_k=mlp.top_k,
+            shares_add_up=mlp.shares_add_up,
+        )
+        if not _have_one_format(weights_of(fused)):
+            return None
+
+        def add_to(hidden: torch.Tensor) -> None:
+            if self._recording is None:
+                fused.add_to(hidden.numpy(), self.threads)
+            else:
+                self._recording.append((fused, hidden, hidden))
+
+        return add_to
+
     def run_layers(
         self,
         layers: Sequence[Layer],
@@ -108,13 +136,15 @@ class CpuKernels(ReferenceKernels):
         replayable: bool = True,
     ) -> None:
         keys, values = self.attention.layout.views(cache.storage)
+        chunks, spec = metadata.chunks.as_lists(), cache.spec
         step = (
             rope.numpy(),
             metadata.slots.contiguous().numpy(),
             metadata.block_tables.contiguous().numpy(),
-            attention.split_into_tasks(metadata.chunks.as_lists()),
+            attention.split_into_tasks(chunks),
             _bits(keys.mT),
             _bits(values),
+            matmul.scratch(*attention.partials_shape(chunks, spec.heads, spec.kv_heads, spec.head_dim)),
         )
 
         def attend(
@@ -156,8 +186,8 @@ class CpuKernels(ReferenceKernels):
                 layer(no_rows, attend)
         finally:
             self._recording = None
-        formats = {call.weight.panels.dtype for call, _, _ in calls if isinstance(call, Product)}
-        return Graph(no_rows, calls) if len(formats) == 1 else None
+        weights = [weight for call, _, _ in calls for weight in weights_of(call)]
+        return Graph(no_rows, calls) if _have_one_format(weights) else None
 
     def _stored(self, weight: torch.Tensor) -> torch.Tensor:
         # Widening 16-bit weights in registers is exact, so float32 leaves them as they are.
@@ -178,6 +208,10 @@ class CpuKernels(ReferenceKernels):
             if not isinstance(slab, QuantizedWeight):
                 return into_panels(self._float_words(slab.dense()))
             if slab.code == Code.INT8 and slab.scales is None:
+                if HAS_AVX2 and not slab.shape[1] % LANES:
+                    return into_panels(slab.values.contiguous().view(torch.int16).numpy()).view(
+                        simd.INT8_TERMS
+                    )
                 return into_panels(slab.values.view(torch.int8).numpy())
             return quantized.pack(slab, into_panels)
 
@@ -186,8 +220,12 @@ class CpuKernels(ReferenceKernels):
             factors = weight.row_scales if isinstance(weight, QuantizedWeight) else torch.ones(outputs)
             terms = torch.zeros(outputs) if bias is None else bias.float()
             affine = into_panels(torch.stack((factors, terms), 1).numpy()).ravel()
+        panels, words = self._in_slabs(pack, torch.arange(outputs).view(1 + gated, -1)), compact.NONE
+        if self._may_compact and panels.dtype == simd.BFLOAT16_PAIRS:
+            words = compact.pack(panels, self._allocate)
         return matmul.Weight(
-            panels=self._in_slabs(pack, torch.arange(outputs).view(1 + gated, -1)),
+            panels=panels,
+            compact=words,
             coding=quantized.coding_of(weight) if isinstance(weight, QuantizedWeight) else 0,
             affine=affine,
             norm=norm.weight.float().numpy().copy() if norm else _NOTHING,
@@ -222,6 +260,10 @@ class CpuKernels(ReferenceKernels):
             self._arena = host.allocate(_ARENA_BYTES)
         memory, self._arena = np.split(self._arena, [size_bytes])
         return memory
+
+
+def _have_one_format(weights: list[matmul.Weight]) -> bool:
+    return len({each.panels.dtype for each in weights}) == 1
 
 
 def _stacked(head_norms: HeadNorms | None) -> tuple[Array, float]:

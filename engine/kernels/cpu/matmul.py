@@ -12,17 +12,17 @@ import torch
 from numba import prange, types
 from numba.extending import overload
 
-from engine.kernels.cpu import lora, quantized, simd, team
+from engine.kernels.cpu import compact, lora, quantized, simd, staging, team
 from engine.kernels.cpu.jit import kernel, routine
-from engine.kernels.cpu.norm import LANES, normalize
 from engine.kernels.cpu.simd import Array, Tile, Vector
 from engine.kernels.cpu.tiles import PANEL_WIDTH, TILE_ROWS, for_any_rows
 
 # What to do with a finished sum.
 STORE, ADD, GATE = range(3)
 
+DESCRIPTION_FIELDS = 7
 _PREFETCH_BYTES = 8192
-_PANELS_PER_TASK = 64 // PANEL_WIDTH
+PANELS_PER_TASK = 64 // PANEL_WIDTH
 _UNROLL = 4
 _ROW_BLOCK_BYTES = 192 * 1024  # Input rows that stay in a core's L2 cache while panels pass.
 _QUANTIZED_SUMS = quantized.MOST_ROWS * quantized.COLUMNS
@@ -35,21 +35,45 @@ Target = tuple[Array, Array, int, Array, int]
 class Weight(NamedTuple):
     panels: Array  # From `pack`, or as bytes from `quantized.pack`.
     coding: int  # Of the latter.
+    compact: Array  # From `compact.pack`, or empty.
     affine: Array  # Each column's factor and bias, from `pack` and flat; or empty.
     norm: Array  # [inputs]: the weight of an RMSNorm that comes first, or empty.
     eps: float
     lora_stack: Array  # From `lora.describe`, or empty.
 
 
+def describe(weight: Weight) -> tuple[int, ...]:
+    """The weight, apart from its norm and adapters, as integers for `at_address`."""
+    panels = weight.panels
+    return (*map(address_of, (panels, weight.compact, weight.affine)), *panels.shape, weight.coding)
+
+
+def address_of(array: Array) -> int:
+    return int(array.ctypes.data) if array.size else 0
+
+
+@routine
+def at_address(description: Array, panels_like: Array, floats_like: Array) -> tuple[Array, int, Array, Array]:
+    """A weight's panels, coding, compact words and affine, from `describe`."""
+    panels_at, compact_at, affine_at = description[0], description[1], description[2]
+    count, depth, width, coding = description[3], description[4], description[5], description[6]
+    return (
+        simd.array_at(panels_at, (count, depth, width), panels_like),
+        coding,
+        simd.array_at(compact_at, (int(compact_at != 0),), compact.NONE),  # Only its being empty is asked.
+        simd.array_at(affine_at, (count * 2 * PANEL_WIDTH * (affine_at != 0),), floats_like),
+    )
+
+
 def pack(weight: Array, gated: bool) -> Array:
     """[outputs, inputs] -> [panels, inputs, words], padded with zero columns.
 
-    A gated weight is the gate's rows, then the up rows. Its panels hold half of each. A word of
-    `BFLOAT16_TERMS` counts as one input.
+    A gated weight is the gate's rows, then the up rows. Its panels hold half of each. A pair of terms
+    counts as one input.
     """
     parts = weight.reshape(2 if gated else 1, -1, weight.shape[1])
     share = PANEL_WIDTH // len(parts)
-    parts = np.pad(parts, ((0, 0), (0, -parts.shape[1] % (share * _PANELS_PER_TASK)), (0, 0)))
+    parts = np.pad(parts, ((0, 0), (0, -parts.shape[1] % (share * PANELS_PER_TASK)), (0, 0)))
     sides = parts.reshape(len(parts), -1, share, weight.shape[1]).transpose(1, 3, 0, 2)
     panels = sides.reshape(len(sides), -1, PANEL_WIDTH)
     if weight.dtype != simd.BFLOAT16:
@@ -93,11 +117,11 @@ def _tile(
     sums: Tile, x: Array, weight: Array, target: Target, row: int, panel: int, ahead: int, tiles: int
 ) -> None:
     """Meanwhile it fetches a panel's bytes divided by `tiles`, from byte `ahead` of the weight."""
-    depth, affine = x.shape[1], target[1]
-    source, at, value_bytes = row * depth, panel * depth * PANEL_WIDTH, simd.lane_bytes(weight)
+    depth, words, affine = weight.shape[1], x.shape[1], target[1]
+    source, at = row * words, panel * depth * PANEL_WIDTH
     for byte in range(0, 8 * PANEL_WIDTH if affine.size else 0, 64):
         simd.prefetch(affine, 8 * PANEL_WIDTH * panel + byte)
-    input_bytes = PANEL_WIDTH * value_bytes
+    input_bytes = PANEL_WIDTH * simd.lane_bytes(weight)
     stride = -(-_UNROLL * input_bytes // tiles)
     # Unrolled, because where two threads share a core, the loop's own instructions are not free.
     for _ in range(depth // _UNROLL):
@@ -105,13 +129,13 @@ def _tile(
             for byte in range(-k * input_bytes % 64, input_bytes, 64):  # In a burst they would stall.
                 simd.prefetch(weight, ahead + k * input_bytes + byte)
             sums = simd.accumulate(
-                sums, x, source + k, depth, simd.load(weight, at + k * PANEL_WIDTH, sums[0])
+                sums, x, source + k, words, simd.load(weight, at + k * PANEL_WIDTH, sums[0])
             )
         source, at, ahead = source + _UNROLL, at + _UNROLL * PANEL_WIDTH, ahead + stride
     for k in range(depth % _UNROLL):
-        sums = simd.accumulate(sums, x, source + k, depth, simd.load(weight, at + k * PANEL_WIDTH, sums[0]))
+        sums = simd.accumulate(sums, x, source + k, words, simd.load(weight, at + k * PANEL_WIDTH, sums[0]))
     for index, vector in enumerate(sums):
-        _finish(vector, target, row + index, panel)
+        _finish(simd.finished(vector, x, (row + index + 1) * words - 1), target, row + index, panel)
 
 
 _any_tile = for_any_rows(_tile, PANEL_WIDTH)
@@ -128,82 +152,139 @@ def _panel(x: Array, weight: Array, target: Target, start: int, stop: int, panel
 
 
 @routine
-def _single_row(x: Array, weight: Array, target: Target, panel: int) -> None:
+def _single_row(x: Array, weight: Array, target: Target, row: int, panel: int) -> None:
     """Four narrow panels side by side: one alone would wait for each multiply-add to finish.
 
     Four streams also keep the hardware prefetcher busy enough that asking for more only slows it.
     """
-    depth = x.shape[1]
+    depth, source = weight.shape[1], row * x.shape[1]
     step = depth * PANEL_WIDTH
     a = b = c = d = simd.zero_tile(1, PANEL_WIDTH)
     for k in range(depth):
         at = (panel * depth + k) * PANEL_WIDTH
-        a = simd.accumulate(a, x, k, 0, simd.load(weight, at, a[0]))
-        b = simd.accumulate(b, x, k, 0, simd.load(weight, at + step, a[0]))
-        c = simd.accumulate(c, x, k, 0, simd.load(weight, at + 2 * step, a[0]))
-        d = simd.accumulate(d, x, k, 0, simd.load(weight, at + 3 * step, a[0]))
+        a = simd.accumulate(a, x, source + k, 0, simd.load(weight, at, a[0]))
+        b = simd.accumulate(b, x, source + k, 0, simd.load(weight, at + step, a[0]))
+        c = simd.accumulate(c, x, source + k, 0, simd.load(weight, at + 2 * step, a[0]))
+        d = simd.accumulate(d, x, source + k, 0, simd.load(weight, at + 3 * step, a[0]))
     for index, vector in enumerate((a[0], b[0], c[0], d[0])):
-        _finish(vector, target, 0, panel + index)
+        _finish(simd.finished(vector, x, source + x.shape[1] - 1), target, row, panel + index)
+
+
+@routine
+def _compact_tile(sums: Tile, x: Array, words: Array, target: Target, row: int, panel: int) -> None:
+    inputs = x.shape[1]
+    start = panel * compact.panel_words(inputs)
+    at = start + compact.WORDS
+    for source in range(row * inputs, (row + 1) * inputs, compact.GROUP_INPUTS):
+        for byte in range(0, 4 * compact.GROUP_WORDS, 64):
+            simd.prefetch(words, 4 * at + _PREFETCH_BYTES + byte)
+        sums = compact.accumulate_group(sums, x, source, inputs, words, start, at)
+        at += compact.GROUP_WORDS
+    for index, vector in enumerate(sums):
+        _finish(vector, target, row + index, panel)
+
+
+@routine
+def _compact_row(x: Array, words: Array, target: Target, row: int, panel: int) -> None:
+    """As `_single_row`. Decoding slows the loads down, so here it pays to ask for the next four panels."""
+    inputs = x.shape[1]
+    step = compact.panel_words(inputs)
+    start = panel * step
+    at, ahead = start + compact.WORDS, 4 * (start + 4 * step)
+    a = b = c = d = simd.zero_tile(1, PANEL_WIDTH)
+    for source in range(row * inputs, (row + 1) * inputs, compact.GROUP_INPUTS):
+        for index in range(4):
+            simd.prefetch(words, ahead + 4 * index * step)
+            simd.prefetch(words, ahead + 4 * index * step + 64)
+        a = compact.accumulate_group(a, x, source, 0, words, start, at)
+        b = compact.accumulate_group(b, x, source, 0, words, start + step, at + step)
+        c = compact.accumulate_group(c, x, source, 0, words, start + 2 * step, at + 2 * step)
+        d = compact.accumulate_group(d, x, source, 0, words, start + 3 * step, at + 3 * step)
+        at, ahead = at + compact.GROUP_WORDS, ahead + 4 * compact.GROUP_WORDS
+    for index, vector in enumerate((a[0], b[0], c[0], d[0])):
+        _finish(vector, target, row, panel + index)
 
 
 @routine
 def _plain_task(
-    weight: Array, coding: int, first: int, x: Array, start: int, stop: int, target: Target
+    weight: Array, coding: int, words: Array, panels: range, x: Array, start: int, stop: int, target: Target
 ) -> None:
-    if len(x) == 1 and PANEL_WIDTH == 16:
-        _single_row(x, weight, target, first)
+    if stop - start == 1 and len(panels) == 4:
+        _single_row(x, weight, target, start, panels.start)
         return
-    for panel in range(first, first + _PANELS_PER_TASK):
+    for panel in panels:
         _panel(x, weight, target, start, stop, panel)
 
 
 @routine
+def _bfloat16_task(
+    weight: Array, coding: int, words: Array, panels: range, x: Array, start: int, stop: int, target: Target
+) -> None:
+    rows = stop - start
+    if rows > compact.MOST_ROWS or not words.size:
+        _plain_task(weight, coding, words, panels, x, start, stop, target)
+    elif rows == 1 and len(panels) == 4:
+        _compact_row(x, words, target, start, panels.start)
+    else:
+        for panel in panels:
+            if rows == 1:
+                _compact_tile(simd.zero_tile(1, PANEL_WIDTH), x, words, target, start, panel)
+            elif rows == 2:
+                _compact_tile(simd.zero_tile(2, PANEL_WIDTH), x, words, target, start, panel)
+            elif rows == 3:
+                _compact_tile(simd.zero_tile(3, PANEL_WIDTH), x, words, target, start, panel)
+            else:
+                _compact_tile(simd.zero_tile(4, PANEL_WIDTH), x, words, target, start, panel)
+
+
+@routine
 def _quantized_task(
-    weight: Array, coding: int, first: int, x: Array, start: int, stop: int, target: Target
+    weight: Array, coding: int, words: Array, panels: range, x: Array, start: int, stop: int, target: Target
 ) -> None:
     sums, like = simd.array_at(simd.on_stack(_QUANTIZED_SUMS), (1,), x), simd.broadcast(0.0, PANEL_WIDTH)
     for begin in range(start, stop, quantized.MOST_ROWS):
         end = min(begin + quantized.MOST_ROWS, stop)
-        quantized.multiply_task(weight, coding, first, x, begin, end, sums)
+        quantized.multiply_task(weight, coding, panels.start, x, begin, end, sums)
         for row in range(begin, end):
-            for index in range(_PANELS_PER_TASK):
+            for index in range(PANELS_PER_TASK):
                 at = (row - begin) * quantized.COLUMNS + index * PANEL_WIDTH
-                _finish(simd.load(sums, at, like), target, row, first + index)
+                _finish(simd.load(sums, at, like), target, row, panels.start + index)
 
 
-def _task(weight: Array, *args: object) -> None:
-    """One of the two above, chosen when a kernel is compiled."""
+def run_task(weight: Array, *args: object) -> None:
+    """Rows `start:stop` times some panels: one of the three above, chosen at compile time."""
 
 
-@overload(_task, jit_options={"_nrt": False})
+@overload(run_task, jit_options={"_nrt": False})
 def _choose_task(weight, *args):  # type: ignore[no-untyped-def]  # Numba compares the two signatures.
-    chosen = _quantized_task if weight.dtype == types.uint8 else _plain_task
+    chosen = {types.uint8: _quantized_task, types.uint32: _bfloat16_task}.get(weight.dtype, _plain_task)
     return lambda weight, *args: chosen(weight, *args)
 
 
 @routine
-def _stage(x: Array, row: int, norm: Array, eps: float, staged: Array) -> None:
-    if norm.size:
-        normalize(x, row * x.shape[1], norm, eps, staged)
-        return
-    for at in range(row * x.shape[1], (row + 1) * x.shape[1], LANES):
-        simd.store(staged, at, simd.load(x, at, simd.broadcast(0.0, LANES)))
+def block_rows(inputs: int) -> int:
+    """How many rows a task takes."""
+    return TILE_ROWS * max(8, _ROW_BLOCK_BYTES // (4 * TILE_ROWS * inputs))
 
 
 @routine
-def expect(thread: team.TeamThread, address: int, panels: int, panel_bytes: int) -> None:
+def expect(thread: team.TeamThread, weight: Array, words: Array, rows: int) -> None:
     """Has the thread fetch the start of its share of a weight, whenever it must wait."""
-    first = team.first_task(thread, panels // _PANELS_PER_TASK) * _PANELS_PER_TASK
-    team.fetch_when_idle(thread, address + first * panel_bytes)
+    first = team.first_task(thread, len(weight) // PANELS_PER_TASK) * PANELS_PER_TASK
+    if words.size and rows <= compact.MOST_ROWS:
+        team.fetch_when_idle(thread, simd.address(words) + 4 * first * compact.panel_words(weight.shape[1]))
+    else:
+        team.fetch_when_idle(thread, simd.address(weight) + first * weight.strides[0])
 
 
 @routine
 def multiply(
     thread: team.TeamThread,
     x: Array,  # [rows, inputs]
-    staged: Array,  # From `staging`, or `x` itself if it needs neither a norm nor rounding.
+    staged: Array,  # From `staging.for_panels`, or `x` itself if it needs neither a norm nor rounding.
     weight: Array,
     coding: int,
+    words: Array,
     affine: Array,
     norm: Array,
     eps: float,
@@ -213,23 +294,31 @@ def multiply(
     out: Array,  # [rows, outputs]
     ending: int,
 ) -> None:
-    rows, groups = len(x), len(weight) // _PANELS_PER_TASK
-    expect(thread, simd.address(weight), len(weight), weight.strides[0])
+    rows = len(x)
+    expect(thread, weight, words, rows)
     stagings = -(-rows // TILE_ROWS) if simd.address(staged) != simd.address(x) else 0
     while team.take(thread, stagings, team.size(thread)):
         task = team.taken(thread)
         for row in range(task * TILE_ROWS, min((task + 1) * TILE_ROWS, rows)):
-            _stage(x, row, norm, eps, staged)
+            staging.stage(x[row], norm, eps, staged[row])
     is_adapted = lora_stack.size > 0 and adapters.size > 0
     if is_adapted:
         lora.compute_updates(thread, lora_stack, adapters, x, norm, eps, room)
     updates = simd.array_at(simd.address(room), (rows * is_adapted, room.shape[1]), room)
     target = (out, affine, ending, updates, out.shape[1])
-    block = TILE_ROWS * max(8, _ROW_BLOCK_BYTES // (4 * TILE_ROWS * staged.shape[1]))
-    while team.take(thread, groups * -(-rows // block), team.size(thread)):
-        task = team.taken(thread)
-        first_row, first_panel = task // groups * block, task % groups * _PANELS_PER_TASK
-        _task(weight, coding, first_panel, staged, first_row, min(first_row + block, rows), target)
+    # Single panels share out more evenly. Only a lone row and quantised weights need a whole group.
+    at_once = PANELS_PER_TASK if rows == 1 or weight.itemsize == 1 else 1
+    groups, tiles = len(weight) // at_once, -(-rows // TILE_ROWS)
+    blocks = -(-rows // block_rows(x.shape[1] // (1 + simd.holds_terms(staged))))
+    while team.take(thread, blocks * groups, team.size(thread)):
+        block, group = divmod(team.taken(thread), groups)
+        start, stop = (
+            block * tiles // blocks * TILE_ROWS,
+            min(rows, (block + 1) * tiles // blocks * TILE_ROWS),
+        )
+        run_task(
+            weight, coding, words, range(group * at_once, (group + 1) * at_once), staged, start, stop, target
+        )
 
 
 @kernel
@@ -238,6 +327,7 @@ def _matmul(
     staged: Array,
     weight: Array,
     coding: int,
+    words: Array,
     affine: Array,
     norm: Array,
     eps: float,
@@ -252,20 +342,14 @@ def _matmul(
     for rank in prange(threads):
         thread = team.join(shared, rank)
         multiply(
-            thread, x, staged, weight, coding, affine, norm, eps, lora_stack, adapters, room, out, ending
-        )
-
-
-def staging(room: Array, panels: Array) -> Array:
-    """Float32 `room` of the input's shape, in the form that these panels are multiplied with."""
-    if panels.dtype != simd.BFLOAT16_TERMS:
-        return room
-    return room.ravel()[: room.size // 2].view(panels.dtype).reshape(len(room), room.shape[1] // 2)
+            thread, x, staged, weight, coding, words, affine, norm, eps, lora_stack, adapters, room,
+            out, ending,
+        )  # fmt: skip
 
 
 def matmul(x: Array, weight: Weight, adapters: Array, out: Array, ending: int, threads: int) -> None:
-    as_it_is = not weight.norm.size and weight.panels.dtype != simd.BFLOAT16_TERMS
-    staged = x if as_it_is else staging(scratch(*x.shape), weight.panels)
+    as_it_is = not weight.norm.size and staging.for_panels(x, weight.panels).dtype == x.dtype
+    staged = x if as_it_is else staging.for_panels(scratch(*x.shape), weight.panels)
     room = scratch(len(x), lora.room_for_a_row(weight.lora_stack, x.shape[1])) if adapters.size else x
     _matmul(x, staged, *weight, adapters, room, out, ending, threads)
 

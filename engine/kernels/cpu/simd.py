@@ -25,6 +25,10 @@ FP8 = np.uint8
 BFLOAT16_PAIRS = np.uint32
 # A word holds two neighbouring terms of one sum, which AVX-512's bfloat16 dot product takes as they are.
 BFLOAT16_TERMS = np.int32
+# The same for integers, which multiply at twice the rate of float32: a lane is two weights of a byte each, or
+# two inputs of 16 bits. The sums are then integers too, until `finished`.
+INT8_TERMS = np.uint64
+INT16_TERMS = np.uint32
 
 Vector = Any
 Tile = Any
@@ -89,6 +93,44 @@ class Emitter:
                 self.ir.call(function, [total, self.ir.bitcast(x, words), self.ir.bitcast(y, words)])
             )
         return self.joined(parts)
+
+    def integer_dot(self, a: Any, b: Any, c: Any) -> Any:
+        """`fma` for lanes of two 16-bit integers. LLVM knows this pattern as one instruction."""
+        width = c.type.count
+        shorts, wide = ir.VectorType(_I16, 2 * width), ir.VectorType(_I32, 2 * width)
+        products = self.ir.mul(*(self.ir.sext(self.ir.bitcast(each, shorts), wide) for each in (a, b)))
+        pairs = self.ir.add(*(self.lanes(products, products, range(first, 2 * width, 2)) for first in (0, 1)))
+        return self.ir.bitcast(self.ir.add(self.ir.bitcast(c, pairs.type), pairs), c.type)
+
+    def holds(self, argument: int, stored: Any) -> bool:
+        return bool(self.kinds[argument].dtype.name == np.dtype(stored).name)
+
+    def outer_product(
+        self, tile: list[Any], data: Any, offset: Any, stride: Any, vector: Any, add: Callable[..., Any]
+    ) -> list[Any]:
+        sums = []
+        for row, total in enumerate(tile):
+            index = self.ir.add(offset, self.ir.mul(stride, stride.type(row)))
+            factor = self.spread(self.ir.load(self.ir.gep(data, [index])), vector.type.count)
+            sums.append(add(factor, vector, total))
+        return sums
+
+    def widen_pairs(self, words: Any) -> Any:
+        low, high = self.ir.shl(words, words.type(16)), self.ir.and_(words, words.type(-(1 << 16)))
+        width = 2 * words.type.count
+        return self.ir.bitcast(self.lanes(low, high, range(width)), ir.VectorType(_F32, width))
+
+    def prefetch(self, data: Any, byte_offset: Any) -> None:
+        pointer = self.ir.gep(self.ir.bitcast(data, cgutils.voidptr_t), [byte_offset])
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, _I32, _I32, _I32])
+        function = cgutils.get_or_insert_function(self.ir.module, kind, "llvm.prefetch.p0")
+        self.ir.call(function, [pointer, _I32(0), _I32(2), _I32(1)])
+
+    def opaque(self, pointer: Any) -> Any:
+        """The same address, which LLVM takes for another. So it loads again, which spares registers."""
+        return self.ir.asm(
+            ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0", [pointer], side_effect=False
+        )
 
     def joined(self, parts: list[Any]) -> Any:
         while len(parts) > 1:
@@ -160,6 +202,9 @@ def widen(e: Emitter, data: Any, offset: Any, width: int, stored: Any = None) ->
         )
     if stored in (np.float32, BFLOAT16_TERMS):
         return e.ir.load(e.at(data, offset, _F32, width), align=4)
+    if stored == INT8_TERMS:
+        terms = e.at(e.ir.bitcast(data, _I16.as_pointer()), offset, ir.IntType(8), 2 * width)
+        return e.ir.bitcast(e.ir.sext(e.ir.load(terms, align=2), ir.VectorType(_I16, 2 * width)), real)
     if stored == np.int8:
         return e.ir.sitofp(e.ir.load(e.at(data, offset, ir.IntType(8), width), align=1), real)
     if stored == FLOAT16:
@@ -169,9 +214,7 @@ def widen(e: Emitter, data: Any, offset: Any, width: int, stored: Any = None) ->
         words = e.ir.zext(e.ir.load(e.at(data, offset, _I16, width), align=2), wide)
         return e.ir.bitcast(e.ir.shl(words, wide(16)), real)
     halves = e.ir.bitcast(data, _I16.as_pointer())
-    words = e.ir.load(e.at(halves, offset, _I32, width // 2), align=4)
-    low, high = e.ir.shl(words, words.type(16)), e.ir.and_(words, words.type(-(1 << 16)))
-    return e.ir.bitcast(e.lanes(low, high, range(width)), real)
+    return e.widen_pairs(e.ir.load(e.at(halves, offset, _I32, width // 2), align=4))
 
 
 @instruction(lambda array, offset, like: like)
@@ -191,12 +234,18 @@ def load_parts(e: Emitter, data: Any, starts: Any, offset: Any, like: Any) -> An
 @instruction(lambda array: types.int64)
 def lane_bytes(e: Emitter, data: Any) -> Any:
     stored = np.dtype(e.kinds[0].dtype.name)
-    return _I64(2 if stored == BFLOAT16_PAIRS else stored.itemsize)
+    return _I64(2 if stored in (BFLOAT16_PAIRS, INT8_TERMS) else stored.itemsize)
 
 
 @instruction(lambda array: types.int64)
 def holds_terms(e: Emitter, data: Any) -> Any:
-    return _I64(int(np.dtype(e.kinds[0].dtype.name) == BFLOAT16_TERMS))
+    """Of an array of inputs."""
+    return _I64(int(not e.holds(0, np.float32)))
+
+
+@instruction(lambda array: types.int64)
+def holds_integers(e: Emitter, data: Any) -> Any:
+    return _I64(int(e.holds(0, INT16_TERMS)))
 
 
 def _to_fp8(e: Emitter, vector: Any) -> Any:
@@ -223,6 +272,8 @@ def _narrow(e: Emitter, vector: Any) -> Any:
     shorts, wide = ir.VectorType(_I16, width), ir.VectorType(_I32, width)
     if stored == FLOAT16:
         return e.ir.bitcast(e.ir.fptrunc(vector, ir.VectorType(ir.HalfType(), width)), shorts)
+    if stored == INT16_TERMS:  # Beside 1.5 * 2**23, the last bit of a float32 is worth 1.
+        return e.ir.trunc(e.ir.bitcast(e.ir.fadd(vector, vector.type(12582912.0)), wide), shorts)
     if stored == FP8:
         return _to_fp8(e, vector)
     bits = e.ir.bitcast(vector, wide)
@@ -247,12 +298,18 @@ def store_one(e: Emitter, data: Any, offset: Any, value: Any) -> None:
 @instruction(_like_first)
 def accumulate(e: Emitter, tile: Any, data: Any, offset: Any, stride: Any, vector: Any) -> Any:
     """`tile[row] + data[offset + row * stride] * vector` for each row: one outer product."""
-    sums, add = [], e.dot if e.kinds[1].dtype.name == np.dtype(BFLOAT16_TERMS).name else e.fma
-    for row, total in enumerate(tile):
-        index = e.ir.add(offset, e.ir.mul(stride, stride.type(row)))
-        factor = e.spread(e.ir.load(e.ir.gep(data, [index])), vector.type.count)
-        sums.append(add(factor, vector, total))
-    return sums
+    add = e.dot if e.holds(1, BFLOAT16_TERMS) else e.integer_dot if e.holds(1, INT16_TERMS) else e.fma
+    return e.outer_product(tile, data, offset, stride, vector, add)
+
+
+@instruction(_like_first)
+def finished(e: Emitter, sums: Any, data: Any, scale_at: Any) -> Any:
+    """Sums as float32. Those of integer inputs are multiplied by the float32 at word `scale_at` of them."""
+    if not e.holds(1, INT16_TERMS):
+        return sums
+    scale = e.ir.bitcast(e.ir.load(e.ir.gep(data, [scale_at])), _F32)
+    integers = e.ir.bitcast(sums, ir.VectorType(_I32, sums.type.count))
+    return e.ir.fmul(e.ir.sitofp(integers, sums.type), e.spread(scale, sums.type.count))
 
 
 @instruction(_like_first)
@@ -321,10 +378,7 @@ def prefetch(e: Emitter, data: Any, byte_offset: Any) -> None:
 
     An address past the array is harmless.
     """
-    pointer = e.ir.gep(e.ir.bitcast(data, cgutils.voidptr_t), [byte_offset])
-    kind = ir.FunctionType(ir.VoidType(), [pointer.type, _I32, _I32, _I32])
-    function = cgutils.get_or_insert_function(e.ir.module, kind, "llvm.prefetch.p0")
-    e.ir.call(function, [pointer, _I32(0), _I32(2), _I32(1)])
+    e.prefetch(data, byte_offset)
 
 
 @instruction(_nothing)

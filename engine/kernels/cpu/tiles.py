@@ -12,6 +12,7 @@ _FEATURES = numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten
 
 # 6 x 64 fills 24 of AVX-512's 32 registers; 6 x 16 fills 12 of AVX2's 16 and 24 of NEON's 32.
 TILE_ROWS = 6
+HAS_AVX2 = "+avx2" in _FEATURES
 HAS_AVX512 = "+avx512f" in _FEATURES
 PANEL_WIDTH = 64 if HAS_AVX512 else 16
 # AMD's, known by SSE4a, runs at twice the rate of float32. Intel's is listed as slower than float32.

@@ -13,6 +13,8 @@ def gemma_norm(stored: Norm, scale: float = 1.0) -> Norm:
 
 
 class Gemma3Layer:
+    only_kernels = False
+
     def __init__(self, builder: LayerBuilder) -> None:
         spec, self._groups = builder.shard.whole, builder.groups
         before_attention, self._after_attention, before_mlp, self._after_mlp = (

@@ -28,6 +28,8 @@ class SelfAttention:
 
 
 class LlamaLayer:
+    only_kernels = True
+
     def __init__(self, builder: LayerBuilder) -> None:
         inner, self._groups = builder.shard.whole.intermediate_size, builder.groups
         self._attention = SelfAttention(builder)

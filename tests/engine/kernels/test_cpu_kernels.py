@@ -14,9 +14,9 @@ from engine.kernels.attention.backend import AttentionLayer
 from engine.kernels.checks import KernelCheck, failed_checks
 from engine.kernels.cpu import simd
 from engine.kernels.cpu.kernels import CpuKernels
-from engine.kernels.cpu.tiles import HAS_FAST_BFLOAT16
+from engine.kernels.cpu.tiles import HAS_AVX2, HAS_FAST_BFLOAT16
 from engine.kernels.fp8 import to_fp8
-from engine.kernels.interface import HeadNorms, Norm
+from engine.kernels.interface import HeadNorms, Norm, SparseMlp
 from engine.kernels.linear.rounding import quantize
 from engine.kernels.linear.unquantized import FloatWeight
 from engine.kernels.reference import ReferenceKernels
@@ -35,6 +35,12 @@ def seeded():
     torch.manual_seed(0)
 
 
+def on_a_16_bit_grid(x, norm=None):
+    factors = norm.weight if norm else 1
+    units = (x * factors).abs().amax(1, keepdim=True) / 32767
+    return (x * factors / units).round() * units / factors
+
+
 @pytest.mark.parametrize("stored", [*DTYPES, torch.int8])
 @pytest.mark.parametrize("outputs", [1, 16, 100, 259, 512])
 @pytest.mark.parametrize("form", ["plain", "bias", "norm", "gated", "add"])
@@ -48,6 +54,8 @@ def test_projection_matches_the_reference(stored, outputs, form):
     theirs = REFERENCE.projection(weight, bias, norm, gated)
     for rows in [*range(14), 47, 700]:
         x, residual = torch.randn(rows, 80), torch.randn(rows, outputs)
+        if stored == torch.int8:  # Inputs that 16 bits hold exactly, whatever their row is scaled by.
+            x = on_a_16_bit_grid(x, norm)
         results = [each(x, residual.clone() if form == "add" else None) for each in (ours, theirs)]
         torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
@@ -58,6 +66,74 @@ def test_bfloat16_arithmetic_rounds_the_input_and_nothing_else(inputs):
     rounded = x.bfloat16().float() if HAS_FAST_BFLOAT16 and not inputs % 16 else x
     project = CpuKernels(torch.bfloat16, 2).projection(FloatWeight(weight))
     torch.testing.assert_close(project(x), rounded @ weight.float().T, atol=1e-4, rtol=1e-4)
+
+
+def test_int8_arithmetic_rounds_the_input_to_16_bits_and_never_overflows():
+    weight = quantize(FloatWeight(torch.randn(70, 96)), "int8")
+    x = torch.randn(9, 96) * torch.logspace(-20, 20, 9)[:, None]
+    x[4] = 0
+    project, scales = CpuKernels(torch.float32, 2).projection(weight), x.abs().amax(1, keepdim=True)
+    errors = (project(x) - x @ weight.dense().float().T).abs()
+    assert (errors <= scales / 65_000 * weight.dense().float().abs().sum(1)).all()
+    assert torch.equal(torch.cat([project(row[None]) for row in x]), project(x))
+    longest = CpuKernels(torch.float32, 2).projection(quantize(FloatWeight(-torch.ones(3, 32768)), "int8"))
+    torch.testing.assert_close(longest(torch.ones(1, 32768)), torch.full((1, 3), -32768.0), rtol=2e-3, atol=0)
+
+
+def awkward_weights():
+    weight = torch.randn(330, 96) * torch.logspace(-37, 30, 330)[:, None]
+    weight[5], weight[70, 3], weight[71, 50], weight[72, 7] = 0, 0, 1e-40, 1e4
+    weight[128:192, 8] = (
+        -weight[128:192].abs().amax(1).log2().ceil().exp2() * 1.9921875
+    )  # As the marker begins.
+    weight[300, 1], weight[301, 2] = torch.inf, torch.nan
+    return weight.bfloat16()
+
+
+@pytest.mark.skipif(not HAS_AVX2, reason="only processors with AVX2 get a compact copy")
+@pytest.mark.parametrize("gated", [False, True])
+def test_compact_weights_give_the_same_bits(gated):
+    weight, x = FloatWeight(awkward_weights()), torch.randn(4, 96)
+    plain, compact = (CpuKernels(torch.float32, 2, has_spare_memory) for has_spare_memory in (False, True))
+    ours, theirs = (each.projection(weight, gated=gated) for each in (compact, plain))
+    assert compact._packed(weight, None, None, gated, None).compact.size
+    for rows in range(1, 5):
+        torch.testing.assert_close(ours(x[:rows]), theirs(x[:rows]), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.skipif(not HAS_AVX2, reason="only processors with AVX2 get a compact copy")
+def test_a_compact_copy_takes_three_quarters_and_a_pruned_weight_gets_none():
+    kernels, weight = CpuKernels(torch.float32, 2, has_spare_memory=True), torch.randn(256, 1024).bfloat16()
+    assert kernels._packed(FloatWeight(weight), None, None, False, None).compact.nbytes < 0.78 * weight.nbytes
+    weight[:, ::2] = 0
+    assert not kernels._packed(FloatWeight(weight), None, None, False, None).compact.size
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, "int8"])
+@pytest.mark.parametrize("shares_add_up", [False, True])
+def test_fused_experts_match_plain_torch_in_any_batch(stored, shares_add_up):
+    def weight(*shape):
+        values = torch.randn(shape) / 8
+        return quantize(FloatWeight(values), stored) if stored == "int8" else FloatWeight(values.to(stored))
+
+    gate_ups, downs = [weight(64, 48) for _ in range(11)], [weight(48, 32) for _ in range(11)]
+    norm, router = Norm(torch.randn(48), 1e-5), FloatWeight(torch.randn(11, 48) / 4)
+    kernels = CpuKernels(torch.float32, 2, has_spare_memory=True)
+    add_to = kernels.fused_sparse_mlp(SparseMlp(norm, router, gate_ups, downs, 3, shares_add_up))
+    x = torch.randn(5000, 48)  # So some experts have several blocks of rows.
+    normed = torch.nn.functional.rms_norm(x, (48,), norm.weight, norm.eps)
+    shares, chosen = (normed @ router.dense().T).softmax(1).topk(3)
+    shares /= shares.sum(1, keepdim=True) if shares_add_up else 1
+    expected = x.clone()
+    for expert, (gate_up, down) in enumerate(zip(gate_ups, downs, strict=True)):
+        gate, up = (normed @ gate_up.dense().float().T).chunk(2, dim=1)
+        share = (shares * (chosen == expert)).sum(1, keepdim=True)
+        expected += share * ((torch.nn.functional.silu(gate) * up) @ down.dense().float().T)
+    add_to(whole := x.clone())
+    torch.testing.assert_close(whole, expected, atol=5e-4 if stored == "int8" else 2e-5, rtol=1e-4)
+    for size in (1, 3, 20):
+        add_to(part := x[:size].clone())
+        assert torch.equal(part, whole[:size])
 
 
 def check_of(**changes):
@@ -146,13 +222,15 @@ def test_a_rows_product_does_not_depend_on_the_batch(dtype):
         assert torch.equal(torch.cat([project(part) for part in x.split(size)]), project(x))
 
 
-def attend_in_chunks(kernels, dtype, shape, layer, lengths, seed, head_norms=None):
+def attend_in_chunks(
+    kernels, dtype, shape, layer, lengths, seed, head_norms=None, cuts=(1, 1, 2, 16, 49, 130)
+):
     """Prefills the same sequences in steps of random chunks, through scattered blocks."""
     heads, kv_heads, dim = shape
     spec = ModelSpec("llama", "float32", 1, 1, 1, heads, kv_heads, dim, 0.0, True, 1, (None,), ())
-    cache, rng = KVCache(spec, 64, dtype, CPU), random.Random(seed)
+    cache, rng = KVCache(spec, 160, dtype, CPU), random.Random(seed)
     cache.storage.fill_(float("nan"))
-    free = rng.sample(range(64), 64)
+    free = rng.sample(range(160), 160)
     tables = [[free.pop() for _ in range(blocks_for(length))] for length in lengths]
     torch.manual_seed(1)
     inputs = [torch.randn(length, (heads + 2 * kv_heads) * dim) for length in lengths]
@@ -169,7 +247,7 @@ def attend_in_chunks(kernels, dtype, shape, layer, lengths, seed, head_norms=Non
 
     done, outputs = [0] * len(lengths), [[] for _ in lengths]
     while live := [index for index, length in enumerate(lengths) if done[index] < length]:
-        sizes = [min(lengths[index] - done[index], rng.choice([1, 1, 2, 16, 49, 130])) for index in live]
+        sizes = [min(lengths[index] - done[index], rng.choice(cuts)) for index in live]
         plan = [Chunk(i, [0] * size, done[i], [tables[i]], None) for i, size in zip(live, sizes, strict=True)]
         batch = Batch.of(plan, kernels)
         angles = batch.positions[:, None] * torch.logspace(0, -3, dim // 2)
@@ -198,6 +276,24 @@ def test_attention_matches_the_reference_however_prompts_are_cut(shape, window):
     assert torch.equal(first, second)
     theirs = attend_in_chunks(REFERENCE, torch.float32, shape, layer, LENGTHS, 2, norms)
     torch.testing.assert_close(first, theirs, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        AttentionLayer(0),
+        AttentionLayer(0, 600),
+        AttentionLayer(0, 700, chunked=True, sinks=torch.arange(6.0)),
+    ],
+    ids=["full", "sliding", "chunked with sinks"],
+)
+def test_threads_that_share_a_long_context_give_the_same_bits(layer):
+    def attend(kernels, cuts):
+        return attend_in_chunks(kernels, torch.float32, (6, 2, 32), layer, [1600, 530], 0, cuts=cuts)
+
+    whole = attend(CpuKernels(torch.float32, 2), [333])
+    assert torch.equal(attend(CpuKernels(torch.float32, 2), [1, 5, 8]), whole)
+    torch.testing.assert_close(whole, attend(REFERENCE, [333]), atol=2e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
@@ -250,15 +346,17 @@ def run_python(code, **environment):
 
 PRODUCT = """
 import numpy as np
-from engine.kernels.cpu import lora, matmul
+from engine.kernels.cpu import compact, lora, matmul
 rng = np.random.default_rng(0)
 x, weight = rng.normal(size=(9, 32)).astype("f"), rng.normal(size=(200, 32)).astype("f")
 bits = (weight.view(np.uint32) >> 16).astype(np.uint16)
 gate, up = np.split(x @ (bits.astype(np.uint32) << 16).view("f").T, 2, axis=1)
 nothing = np.empty(0, "f")
-for rows in (1, 9):
+for rows in (1, 3, 9):
     out = np.zeros((rows, 100), "f")
-    packed = matmul.Weight(matmul.pack(bits, True), 0, nothing, nothing, 0.0, lora.NONE)
+    panels = matmul.pack(bits, True)
+    words = compact.pack(panels, lambda size: np.empty(size, np.uint8))
+    packed = matmul.Weight(panels, 0, words, nothing, nothing, 0.0, lora.NONE)
     matmul.matmul(x[:rows], packed, np.empty((2, 0), np.int64), out, matmul.GATE, 2)
     assert np.allclose(out, (gate / (1 + np.exp(-gate)) * up)[:rows], atol=1e-3)
 print(sum(matmul._matmul.stats.cache_hits.values()), matmul.PANEL_WIDTH)
