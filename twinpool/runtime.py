@@ -12,6 +12,7 @@ from cluster.cluster import Cluster, RemoteConfig
 from cluster.controller.config import ControllerConfig, TimeoutConfig, open_controller_port
 from cluster.controller.controller import Controller
 from cluster.launchers import Launcher
+from cluster.launchers.processes import RankProcess, started_early
 from cluster.protocol.worker_config import EngineConfig, ModelSource
 from cluster.topology import TopologyConfig
 from engine import collector
@@ -106,16 +107,19 @@ def open_runtime(settings: Settings, may_fork: bool = False) -> Iterator[Runtime
     `may_fork` is for a command, whose process has not yet used gRPC or Ray.
     """
     tenants = Tenants(settings.api_key, settings.admin_key, settings.tenants_file)
-    with collector.paused():
-        from twinpool.serving.model import describe_model  # It imports transformers, which takes seconds.
+    with ExitStack() as stack:
+        starts_workers = not settings.controller_address and not _uses_ray(settings)
+        waiting = stack.enter_context(started_early()) if starts_workers and may_fork else []
+        with collector.paused():
+            from twinpool.serving.model import describe_model  # It imports transformers, which takes seconds.
 
-        model = describe_model(settings)
-    with closing(Offloader(model, may_fork)) as offloader, ExitStack() as stack:
+            model = describe_model(settings)
+        offloader = stack.enter_context(closing(Offloader(model, may_fork)))
         controller: OwnController | RemoteConfig
         if address := settings.controller_address:
             controller = remote_config(settings, model, address, settings.cluster_key or "")
         else:
-            controller = stack.enter_context(open_own_controller(settings, model))
+            controller = stack.enter_context(open_own_controller(settings, model, waiting=waiting))
         tracing = stack.enter_context(_tracing(settings, model))
         yield Runtime(settings, model, controller, offloader, tenants, tracing)
 
@@ -130,13 +134,13 @@ def open_front_end(settings: Settings, model: "Model", remote: RemoteConfig) -> 
 
 @contextmanager
 def open_own_controller(
-    settings: Settings, model: "Model", name: str | None = None
+    settings: Settings, model: "Model", name: str | None = None, waiting: list[RankProcess] | None = None
 ) -> Iterator[OwnController]:
     """With a name, workers on a Ray cluster are left for the next controller of that name."""
     adapters = {
         each: (source, read_named_adapter(model, each, source)) for each, source in settings.adapters.items()
     }
-    with closing(_launcher(settings, name)) as launcher:
+    with closing(_launcher(settings, name, waiting)) as launcher:
         yield OwnController(launcher, _model_source(settings, model, launcher.nodes_may_change), adapters)
 
 
@@ -207,11 +211,11 @@ def _fetch_weights_id(model: "Model | Draft", spans_nodes: bool, download_dir: s
     return Checkpoint(fetch_weights(model.source, model.commit, download_dir)).weights_id()
 
 
-def _uses_ray(settings: Settings, ray_address: str | None) -> bool:
+def _uses_ray(settings: Settings) -> bool:
     """Unless --launcher decides, Ray runs several workers, or one whose ranks may span a Ray cluster."""
     if settings.launcher:
         return settings.launcher == "ray"
-    topology = settings.part(TopologyConfig)
+    topology, ray_address = settings.part(TopologyConfig), os.environ.get("RAY_ADDRESS")
     if ray_address and settings.front_ends == 0:  # Its workers are to outlive this process.
         return True
     if ray_address and topology.parallel("decode").ranks > 1:
@@ -221,15 +225,15 @@ def _uses_ray(settings: Settings, ray_address: str | None) -> bool:
     return bool(ray_address) or settings.mode == "disaggregated" or topology.shapes_differ
 
 
-def _launcher(settings: Settings, name: str | None) -> Launcher:
-    ray_address = os.environ.get("RAY_ADDRESS")
-    if _uses_ray(settings, ray_address):
+def _launcher(settings: Settings, name: str | None, waiting: list[RankProcess] | None) -> Launcher:
+    if _uses_ray(settings):
         from cluster.launchers.ray_actors import RayLauncher
 
+        ray_address = os.environ.get("RAY_ADDRESS")
         log.info(
             "%s", f"joining the Ray cluster at {ray_address}" if ray_address else "starting an embedded Ray"
         )
         return RayLauncher(ray_address, name)
     from cluster.launchers.local import LocalLauncher
 
-    return LocalLauncher()
+    return LocalLauncher(waiting)

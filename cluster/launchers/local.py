@@ -3,12 +3,12 @@
 import signal
 import socket
 import subprocess
-import sys
 from contextlib import suppress
 from dataclasses import replace
 from typing import IO, cast
 
 from cluster.control.layout import Node
+from cluster.launchers.processes import RankProcess, end_waiting, start_rank_process
 from cluster.protocol.worker_config import WorkerConfig
 from cluster.worker import process as worker_process
 from engine.platforms import host
@@ -21,8 +21,10 @@ _REAP_TIMEOUT_S = 10.0  # A process that is stuck in a device driver may never g
 class LocalLauncher:
     nodes_may_change = False
 
-    def __init__(self) -> None:
-        self._processes: dict[str, list[subprocess.Popen[bytes]]] = {}
+    def __init__(self, waiting: list[RankProcess] | None = None) -> None:
+        """`waiting` is from `started_early`."""
+        self._waiting = [] if waiting is None else waiting
+        self._processes: dict[str, list[RankProcess]] = {}
         self._device_indices: dict[tuple[str, int], int] = {}  # By worker id and rank.
         self._accelerators = given_accelerators()
         self._records: dict[str, bytes] = {}
@@ -36,12 +38,9 @@ class LocalLauncher:
     def launch(self, ranks: list[tuple[WorkerConfig, Node]]) -> None:
         processes = self._processes[ranks[0][0].id] = []
         for config, _ in ranks:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", worker_process.__name__],
-                stdin=subprocess.PIPE,  # The config holds a secret, which arguments would show.
-                env=host.child_environment() | self._visible_device(config),
-                start_new_session=True,  # Ctrl-C is for the server, which then ends the workers.
-            )
+            if variables := self._visible_device(config):  # One that has started could not be given them.
+                end_waiting(self._waiting)
+            process = self._waiting.pop() if self._waiting else start_rank_process(variables)
             processes.append(process)
             with cast(IO[bytes], process.stdin) as pipe:
                 pipe.write(worker_process.CONFIG_JSON.dump_json(config))
@@ -79,7 +78,7 @@ class LocalLauncher:
         self.end_all()
 
 
-def _kill(processes: list[subprocess.Popen[bytes]]) -> None:
+def _kill(processes: list[RankProcess]) -> None:
     for process in processes:
         process.kill()
     for process in processes:

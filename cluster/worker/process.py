@@ -11,6 +11,8 @@ import sys
 import threading
 import time
 import traceback
+from contextlib import suppress
+from importlib import import_module
 from typing import NoReturn
 
 from pydantic import TypeAdapter
@@ -24,6 +26,7 @@ from engine.errors import SetupError, ShortOfMemoryError, first_line
 
 CONFIG_JSON = TypeAdapter(WorkerConfig)
 _DRAIN_POLL_S = 0.5
+_QUIET_TORCH = ("TORCH_CPP_LOG_LEVEL", "ERROR")  # It warns of each failed reverse lookup.
 
 
 def _drain_when_written(path: str, network: Network) -> None:
@@ -41,7 +44,7 @@ def _drain_when_written(path: str, network: Network) -> None:
 
 def run_worker(config: WorkerConfig) -> NoReturn:
     """Starts one rank, and then leads the worker or follows its leader until the process ends."""
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # It warns of each failed reverse lookup.
+    os.environ.setdefault(*_QUIET_TORCH)
     network = Network(config)
     signal.signal(signal.SIGTERM, lambda number, frame: network.leave())
     if path := os.environ.get("TWINPOOL_DRAIN_FILE"):
@@ -74,5 +77,17 @@ def run_worker(config: WorkerConfig) -> NoReturn:
         exit_with(traceback.format_exc())
 
 
+def _import_early() -> None:
+    """While the config is still to come. A fault is left for `run_worker` to meet again, and report."""
+    with collector.paused(), suppress(Exception):
+        import_module("cluster.worker.setup")
+        import_module("engine.kernels.cpu.kernels")
+        import_module("engine.kernels.cpu.jit").prepare()
+
+
 if __name__ == "__main__":
-    run_worker(CONFIG_JSON.validate_json(sys.stdin.buffer.read()))
+    os.environ.setdefault(*_QUIET_TORCH)
+    if "--import-early" in sys.argv:
+        _import_early()
+    if config_json := sys.stdin.buffer.read():  # It is empty if the server has ended first.
+        run_worker(CONFIG_JSON.validate_json(config_json))

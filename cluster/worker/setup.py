@@ -205,7 +205,7 @@ def _describe(config: WorkerConfig, claimed: ClaimedDevice, loaded: LoadedModel)
         types += f" with {weights} weights"
     if spec.fp8_kv:
         types += ", FP8 KV"
-    parts = [claimed.description, types, type(loaded.model.kernels).__name__]
+    parts = [claimed.description, types, loaded.model.kernels.name]
     if spec.transformers:
         parts.append("transformers' layers")
     if spec.vision:

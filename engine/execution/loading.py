@@ -35,6 +35,13 @@ def choose_dtype(asked: str, spec: ModelSpec, device: torch.device) -> torch.dty
     return dtype
 
 
+def would_gain_from_bfloat16(spec: ModelSpec, quantization: Quantization) -> bool:
+    """Whether this CPU would multiply the model's weights faster as bfloat16 than as float32."""
+    from engine.kernels.cpu import tiles  # It imports Numba.
+
+    return tiles.HAS_FAST_BFLOAT16 and quantization == "none" and not spec.quantized
+
+
 def choose_kernels(
     spec: ModelSpec,
     device: torch.device,

@@ -43,7 +43,7 @@ def step_costs(runner: Runner, largest_chunk: int, machine: str) -> tuple[CostMo
         runner.cache.dtype,
         runner.model.quantization,
         _KERNELS_DIGEST,
-        type(runner.model.kernels).__name__,
+        runner.model.kernels.name,
         runner.model.kernels.attention.name,
         runner.graphs.limits if runner.graphs else None,
         torch.__version__,

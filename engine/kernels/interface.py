@@ -75,6 +75,10 @@ class Kernels(Protocol):
     uses_triton: bool  # If so, tokens are sampled in Triton too.
     threads: int  # Of the host, that its own kernels use.
 
+    @property
+    def name(self) -> str:
+        """For the log. It differs wherever the times of steps would."""
+
     def embeddings(self, weight: torch.Tensor) -> Lookup:
         """Puts a checkpoint's [vocab_size, hidden_size] table on the device."""
 

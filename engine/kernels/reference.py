@@ -30,6 +30,10 @@ class ReferenceKernels:
         self.attention = attention or ReferenceAttention(HND)
         self._slots = torch.empty(0)
 
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
     def embeddings(self, weight: torch.Tensor) -> Lookup:
         return partial(weight.to(self.device, self.activation_dtype, copy=True).index_select, 0)
 

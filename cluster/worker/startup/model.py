@@ -12,7 +12,7 @@ from cluster.worker.startup.device import ClaimedDevice
 from cluster.worker.startup.progress import SendEvents
 from engine.distributed.process_groups import ProcessGroups
 from engine.execution import profiling
-from engine.execution.loading import choose_dtype, choose_kernels
+from engine.execution.loading import choose_dtype, choose_kernels, would_gain_from_bfloat16
 from engine.models.checkpoint import Checkpoint
 from engine.models.dummy import RandomWeights
 from engine.models.files import fetch_weights
@@ -50,6 +50,11 @@ def load_model(
         quantization=quantization,
         has_spare_memory=_has_spare_memory(config, claimed, dtype),
     )
+
+    is_cpu_default = config.engine_config.dtype == "auto" and not platform.is_accelerator
+    if shard.is_leader and is_cpu_default and would_gain_from_bfloat16(shard.spec, quantization):
+        text = "this CPU has bfloat16 instructions: --dtype bfloat16 would prefill faster than float32"
+        send([Notice(text, warning=False)])
 
     weights = _open_weights(config, platform.device, send)
     weights_id = weights.weights_id()

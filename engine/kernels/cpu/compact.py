@@ -148,7 +148,7 @@ def accumulate_group(
         sums = tile
         for index in range(GROUP_INPUTS):
             weights = e.widen_pairs(e.ir.bitcast(lanes_of(index), ir.VectorType(_I32, WORDS)))
-            sums = e.outer_product(sums, inputs, e.ir.add(offset, _I64(index)), stride, weights, e.fma)
+            sums = e.outer_product(sums, inputs, e.ir.add(offset, _I64(index)), stride, weights)
         return sums, e.ir.block
 
     head = e.ir.bitcast(e.ir.gep(data, [at]), _I64.as_pointer())

@@ -4,11 +4,17 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.registry import cpu_target
 from numba.extending import register_jitable
 
 from engine.kernels.cpu.code_cache import CodeCache
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def prepare() -> None:
+    """Does what Numba would do before it loads the first kernel."""
+    cpu_target.target_context.refresh()
 
 
 def kernel(function: _Function) -> _Function:
@@ -24,7 +30,12 @@ def allocator(function: _Function) -> _Function:
     return cast(_Function, register_jitable(function))
 
 
-def routine(function: _Function) -> _Function:
+def routine(function: _Function, inline: bool = False) -> _Function:
     """Part of a kernel. It cannot allocate, so threads do not contend on reference counts."""
     options = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return cast(_Function, numba.njit(function, error_model="numpy", **options))
+    return cast(_Function, numba.njit(function, error_model="numpy", forceinline=inline, **options))
+
+
+def inlined(function: _Function) -> _Function:
+    """A routine that is short beside its call, which passes seven words for each array."""
+    return routine(function, inline=True)

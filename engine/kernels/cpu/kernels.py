@@ -48,13 +48,17 @@ class CpuKernels(ReferenceKernels):
         # The back end serves only latent attention, which the fused kernel lacks.
         super().__init__(torch.device("cpu"), torch.float32, ReferenceAttention(TRANSPOSED_KEYS))
         self._dtype = dtype
-        self._may_compact = has_spare_memory and HAS_AVX2
+        self._may_compact, self._has_compacted = has_spare_memory and HAS_AVX2, False
         self.threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self.threads)
         self._arena = host.allocate(0)
         self._graphs: dict[tuple[Layer, ...], Graph | None] = {}
         self._recording: list[Call] | None = None  # While it is set, calls are noted and not run.
         self._rows_by_slot = _NO_ADAPTERS
+
+    @property
+    def name(self) -> str:
+        return super().name + " with a compact copy of the weights" * self._has_compacted
 
     def embeddings(self, weight: torch.Tensor) -> Lookup:
         return partial(self._stored(weight).clone().index_select, 0)
@@ -223,6 +227,7 @@ class CpuKernels(ReferenceKernels):
         panels, words = self._in_slabs(pack, torch.arange(outputs).view(1 + gated, -1)), compact.NONE
         if self._may_compact and panels.dtype == simd.BFLOAT16_PAIRS:
             words = compact.pack(panels, self._allocate)
+            self._has_compacted |= bool(words.size)
         return matmul.Weight(
             panels=panels,
             compact=words,

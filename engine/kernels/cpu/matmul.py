@@ -5,7 +5,7 @@ a thread reads memory in order and a tile of sums stays in registers for a whole
 adds its terms in the same order whatever the batch, so a row's result does not depend on the rest.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,8 +13,8 @@ from numba import prange, types
 from numba.extending import overload
 
 from engine.kernels.cpu import compact, lora, quantized, simd, staging, team
-from engine.kernels.cpu.jit import kernel, routine
-from engine.kernels.cpu.simd import Array, Tile, Vector
+from engine.kernels.cpu.jit import inlined, kernel, routine
+from engine.kernels.cpu.simd import Array, Emitter, Tile, Vector, instruction
 from engine.kernels.cpu.tiles import PANEL_WIDTH, TILE_ROWS, for_any_rows
 
 # What to do with a finished sum.
@@ -25,6 +25,7 @@ _PREFETCH_BYTES = 8192
 PANELS_PER_TASK = 64 // PANEL_WIDTH
 _UNROLL = 4
 _ROW_BLOCK_BYTES = 192 * 1024  # Input rows that stay in a core's L2 cache while panels pass.
+_TILE_SUMS = TILE_ROWS * PANEL_WIDTH
 _QUANTIZED_SUMS = quantized.MOST_ROWS * quantized.COLUMNS
 
 # What becomes of the sums: the output, `Weight.affine`, the ending, each row's LoRA update or no rows, and
@@ -73,16 +74,19 @@ def pack(weight: Array, gated: bool) -> Array:
     """
     parts = weight.reshape(2 if gated else 1, -1, weight.shape[1])
     share = PANEL_WIDTH // len(parts)
-    parts = np.pad(parts, ((0, 0), (0, -parts.shape[1] % (share * PANELS_PER_TASK)), (0, 0)))
-    sides = parts.reshape(len(parts), -1, share, weight.shape[1]).transpose(1, 3, 0, 2)
-    panels = sides.reshape(len(sides), -1, PANEL_WIDTH)
+    if padding := -parts.shape[1] % (share * PANELS_PER_TASK):
+        parts = np.pad(parts, ((0, 0), (0, padding), (0, 0)))
+    by_panel = parts.reshape(len(parts), -1, share, weight.shape[1]).transpose(1, 0, 2, 3)
     if weight.dtype != simd.BFLOAT16:
-        return np.ascontiguousarray(panels)
-    low, high = np.split(panels.astype(simd.BFLOAT16_PAIRS, order="C"), 2, axis=2)
-    return low | high << 16
+        return np.ascontiguousarray(by_panel.transpose(0, 3, 1, 2)).reshape(len(by_panel), -1, PANEL_WIDTH)
+    halves = by_panel.reshape(len(by_panel), 2, PANEL_WIDTH // 2, -1)
+    words = halves[:, 1].astype(simd.BFLOAT16_PAIRS)
+    words <<= 16
+    words |= halves[:, 0]
+    return np.ascontiguousarray(words.transpose(0, 2, 1))
 
 
-@routine
+@inlined
 def _put(out: Array, row: int, column: int, values: Vector, width: int, add: bool) -> None:
     if column + width > out.shape[1]:
         for index in range(out.shape[1] - column):
@@ -93,7 +97,7 @@ def _put(out: Array, row: int, column: int, values: Vector, width: int, add: boo
     simd.store(out, offset, values + simd.load(out, offset, values) if add else values)
 
 
-@routine
+@inlined
 def _finish(sums: Vector, target: Target, row: int, panel: int) -> None:
     out, affine, ending, updates, up_half = target
     if affine.size:
@@ -112,43 +116,71 @@ def _finish(sums: Vector, target: Target, row: int, panel: int) -> None:
         _put(out, row, panel * PANEL_WIDTH, sums, PANEL_WIDTH, ending == ADD)
 
 
-@routine
+@instruction(lambda tile, *others: tile)
+def _add_inputs(
+    e: Emitter, tile: Any, x: Any, source: Any, words: Any, weight: Any, at: Any, ahead: Any
+) -> Any:
+    """`_UNROLL` outer products, which LLVM would leave as a loop. Meanwhile it fetches from byte `ahead`."""
+    input_bytes = PANEL_WIDTH * simd.bytes_of_lane(e.kinds[4])
+    for k in range(_UNROLL):
+        for byte in range(-k * input_bytes % 64, input_bytes, 64):  # In a burst they would stall.
+            e.prefetch(weight, e.ir.add(ahead, ahead.type(k * input_bytes + byte)))
+        column = simd.widen(
+            e, weight, e.ir.add(at, at.type(k * PANEL_WIDTH)), PANEL_WIDTH, e.kinds[4].dtype.name
+        )
+        tile = e.outer_product(tile, x, e.ir.add(source, source.type(k)), words, column)
+    return tile
+
+
+@inlined
 def _tile(
-    sums: Tile, x: Array, weight: Array, target: Target, row: int, panel: int, ahead: int, tiles: int
+    sums: Tile, x: Array, weight: Array, row: int, panel: int, ahead: int, stride: int, raw: Array
 ) -> None:
-    """Meanwhile it fetches a panel's bytes divided by `tiles`, from byte `ahead` of the weight."""
-    depth, words, affine = weight.shape[1], x.shape[1], target[1]
+    """Leaves its sums in `raw`. Meanwhile it fetches from byte `ahead`, `stride` further at each turn."""
+    depth, words = weight.shape[1], x.shape[1]
     source, at = row * words, panel * depth * PANEL_WIDTH
-    for byte in range(0, 8 * PANEL_WIDTH if affine.size else 0, 64):
-        simd.prefetch(affine, 8 * PANEL_WIDTH * panel + byte)
-    input_bytes = PANEL_WIDTH * simd.lane_bytes(weight)
-    stride = -(-_UNROLL * input_bytes // tiles)
-    # Unrolled, because where two threads share a core, the loop's own instructions are not free.
     for _ in range(depth // _UNROLL):
-        for k in range(_UNROLL):
-            for byte in range(-k * input_bytes % 64, input_bytes, 64):  # In a burst they would stall.
-                simd.prefetch(weight, ahead + k * input_bytes + byte)
-            sums = simd.accumulate(
-                sums, x, source + k, words, simd.load(weight, at + k * PANEL_WIDTH, sums[0])
-            )
+        sums = _add_inputs(sums, x, source, words, weight, at, ahead)
         source, at, ahead = source + _UNROLL, at + _UNROLL * PANEL_WIDTH, ahead + stride
     for k in range(depth % _UNROLL):
         sums = simd.accumulate(sums, x, source + k, words, simd.load(weight, at + k * PANEL_WIDTH, sums[0]))
-    for index, vector in enumerate(sums):
-        _finish(simd.finished(vector, x, (row + index + 1) * words - 1), target, row + index, panel)
+    simd.store_tile(raw, sums)
 
 
 _any_tile = for_any_rows(_tile, PANEL_WIDTH)
 
 
+@inlined
+def _finish_rows(raw: Array, x: Array, target: Target, start: int, stop: int, panel: int) -> None:
+    for row in range(start, stop):
+        sums = simd.load(raw, (row - start) * PANEL_WIDTH, simd.broadcast(0.0, PANEL_WIDTH))
+        _finish(simd.finished(sums, x, (row + 1) * x.shape[1] - 1), target, row, panel)
+
+
 @routine
 def _panel(x: Array, weight: Array, target: Target, start: int, stop: int, panel: int) -> None:
     """Several tiles each fetch a part of the next panel, so that memory works while they multiply."""
+    out, affine, ending = target[0], target[1], target[2]
+    raw = simd.array_at(simd.on_stack(_TILE_SUMS), (1,), out)
     tiles, size = -(-(stop - start) // TILE_ROWS), weight.strides[0]
+    stride = -(-_UNROLL * weight.strides[1] // tiles)
+    column = panel * PANEL_WIDTH // (2 if ending == GATE else 1)
+    for byte in range(0, 8 * PANEL_WIDTH if affine.size else 0, 64):
+        simd.prefetch(affine, 8 * PANEL_WIDTH * panel + byte)
     for tile in range(tiles):
         row, end = start + tile * (stop - start) // tiles, start + (tile + 1) * (stop - start) // tiles
+        for each in range(row, end):
+            simd.prefetch(out, 4 * (each * out.shape[1] + column))
         ahead = panel * size + (_PREFETCH_BYTES if tiles == 1 else size + tile * size // tiles)
-        _any_tile(end - row, x, weight, target, row, panel, ahead, tiles)
+        _any_tile(end - row, x, weight, row, panel, ahead, stride, raw)
+        _finish_rows(raw, x, target, row, end, panel)
+
+
+@routine
+def _finish_panels(sums: Tile, x: Array, target: Target, row: int, panel: int) -> None:
+    """One row's, of neighbouring panels."""
+    for index, vector in enumerate(sums):
+        _finish(simd.finished(vector, x, (row + 1) * x.shape[1] - 1), target, row, panel + index)
 
 
 @routine
@@ -166,12 +198,11 @@ def _single_row(x: Array, weight: Array, target: Target, row: int, panel: int) -
         b = simd.accumulate(b, x, source + k, 0, simd.load(weight, at + step, a[0]))
         c = simd.accumulate(c, x, source + k, 0, simd.load(weight, at + 2 * step, a[0]))
         d = simd.accumulate(d, x, source + k, 0, simd.load(weight, at + 3 * step, a[0]))
-    for index, vector in enumerate((a[0], b[0], c[0], d[0])):
-        _finish(simd.finished(vector, x, source + x.shape[1] - 1), target, row, panel + index)
+    _finish_panels((a[0], b[0], c[0], d[0]), x, target, row, panel)
 
 
-@routine
-def _compact_tile(sums: Tile, x: Array, words: Array, target: Target, row: int, panel: int) -> None:
+@inlined
+def _compact_tile(sums: Tile, x: Array, words: Array, row: int, panel: int, raw: Array) -> None:
     inputs = x.shape[1]
     start = panel * compact.panel_words(inputs)
     at = start + compact.WORDS
@@ -180,8 +211,7 @@ def _compact_tile(sums: Tile, x: Array, words: Array, target: Target, row: int, 
             simd.prefetch(words, 4 * at + _PREFETCH_BYTES + byte)
         sums = compact.accumulate_group(sums, x, source, inputs, words, start, at)
         at += compact.GROUP_WORDS
-    for index, vector in enumerate(sums):
-        _finish(vector, target, row + index, panel)
+    simd.store_tile(raw, sums)
 
 
 @routine
@@ -201,11 +231,10 @@ def _compact_row(x: Array, words: Array, target: Target, row: int, panel: int) -
         c = compact.accumulate_group(c, x, source, 0, words, start + 2 * step, at + 2 * step)
         d = compact.accumulate_group(d, x, source, 0, words, start + 3 * step, at + 3 * step)
         at, ahead = at + compact.GROUP_WORDS, ahead + 4 * compact.GROUP_WORDS
-    for index, vector in enumerate((a[0], b[0], c[0], d[0])):
-        _finish(vector, target, row, panel + index)
+    _finish_panels((a[0], b[0], c[0], d[0]), x, target, row, panel)
 
 
-@routine
+@inlined
 def _plain_task(
     weight: Array, coding: int, words: Array, panels: range, x: Array, start: int, stop: int, target: Target
 ) -> None:
@@ -226,15 +255,17 @@ def _bfloat16_task(
     elif rows == 1 and len(panels) == 4:
         _compact_row(x, words, target, start, panels.start)
     else:
+        raw = simd.array_at(simd.on_stack(_TILE_SUMS), (1,), x)
         for panel in panels:
             if rows == 1:
-                _compact_tile(simd.zero_tile(1, PANEL_WIDTH), x, words, target, start, panel)
+                _compact_tile(simd.zero_tile(1, PANEL_WIDTH), x, words, start, panel, raw)
             elif rows == 2:
-                _compact_tile(simd.zero_tile(2, PANEL_WIDTH), x, words, target, start, panel)
+                _compact_tile(simd.zero_tile(2, PANEL_WIDTH), x, words, start, panel, raw)
             elif rows == 3:
-                _compact_tile(simd.zero_tile(3, PANEL_WIDTH), x, words, target, start, panel)
+                _compact_tile(simd.zero_tile(3, PANEL_WIDTH), x, words, start, panel, raw)
             else:
-                _compact_tile(simd.zero_tile(4, PANEL_WIDTH), x, words, target, start, panel)
+                _compact_tile(simd.zero_tile(4, PANEL_WIDTH), x, words, start, panel, raw)
+            _finish_rows(raw, x, target, start, stop, panel)
 
 
 @routine

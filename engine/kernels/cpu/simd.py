@@ -105,9 +105,15 @@ class Emitter:
     def holds(self, argument: int, stored: Any) -> bool:
         return bool(self.kinds[argument].dtype.name == np.dtype(stored).name)
 
-    def outer_product(
-        self, tile: list[Any], data: Any, offset: Any, stride: Any, vector: Any, add: Callable[..., Any]
-    ) -> list[Any]:
+    def outer_product(self, tile: list[Any], data: Any, offset: Any, stride: Any, vector: Any) -> list[Any]:
+        """`data` is the instruction's second argument, whose type says how to multiply."""
+        add = (
+            self.dot
+            if self.holds(1, BFLOAT16_TERMS)
+            else self.integer_dot
+            if self.holds(1, INT16_TERMS)
+            else self.fma
+        )
         sums = []
         for row, total in enumerate(tile):
             index = self.ir.add(offset, self.ir.mul(stride, stride.type(row)))
@@ -231,10 +237,14 @@ def load_parts(e: Emitter, data: Any, starts: Any, offset: Any, like: Any) -> An
     )
 
 
+def bytes_of_lane(array: Any) -> int:
+    stored = np.dtype(array.dtype.name)
+    return 2 if stored in (BFLOAT16_PAIRS, INT8_TERMS) else stored.itemsize
+
+
 @instruction(lambda array: types.int64)
 def lane_bytes(e: Emitter, data: Any) -> Any:
-    stored = np.dtype(e.kinds[0].dtype.name)
-    return _I64(2 if stored in (BFLOAT16_PAIRS, INT8_TERMS) else stored.itemsize)
+    return _I64(bytes_of_lane(e.kinds[0]))
 
 
 @instruction(lambda array: types.int64)
@@ -290,6 +300,13 @@ def store(e: Emitter, data: Any, offset: Any, vector: Any) -> None:
 
 
 @instruction(_nothing)
+def store_tile(e: Emitter, data: Any, tile: Any) -> None:
+    """Row after row, as the bits are."""
+    for row, vector in enumerate(tile):
+        e.ir.store(vector, e.at(data, _I64(row * vector.type.count), _F32, vector.type.count), align=4)
+
+
+@instruction(_nothing)
 def store_one(e: Emitter, data: Any, offset: Any, value: Any) -> None:
     narrow = e.ir.extract_element(_narrow(e, e.spread(value, 1)), _I32(0))
     e.ir.store(narrow, e.ir.gep(data, [offset]))
@@ -298,8 +315,7 @@ def store_one(e: Emitter, data: Any, offset: Any, value: Any) -> None:
 @instruction(_like_first)
 def accumulate(e: Emitter, tile: Any, data: Any, offset: Any, stride: Any, vector: Any) -> Any:
     """`tile[row] + data[offset + row * stride] * vector` for each row: one outer product."""
-    add = e.dot if e.holds(1, BFLOAT16_TERMS) else e.integer_dot if e.holds(1, INT16_TERMS) else e.fma
-    return e.outer_product(tile, data, offset, stride, vector, add)
+    return e.outer_product(tile, data, offset, stride, vector)
 
 
 @instruction(_like_first)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numba
 from llvmlite import binding
 
-from engine.kernels.cpu.jit import routine
+from engine.kernels.cpu.jit import inlined
 from engine.kernels.cpu.simd import zero_tile
 
 _FEATURES = numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()
@@ -25,7 +25,7 @@ def for_any_rows(body: Callable[..., None], width: int) -> Callable[..., None]:
     A tile's height is part of its type, so `body` is compiled once for each.
     """
 
-    @routine
+    @inlined
     def call(rows: int, *args: object) -> None:
         if rows >= 6:
             body(zero_tile(6, width), *args)

@@ -1,3 +1,4 @@
+import mmap
 import os
 import time
 from queue import SimpleQueue
@@ -24,7 +25,7 @@ def test_a_download_advances_a_start_and_spinning_does_not(tmp_path, monkeypatch
 
 def test_filling_memory_is_reported_as_progress(tmp_path):
     reports = SimpleQueue()
-    with reporting_progress(str(tmp_path), lambda: reports.put("advanced")):
-        weights = b"x" * (64 << 20)
+    new_pages = mmap.mmap(-1, 64 << 20)  # `malloc` might reuse pages that are resident already.
+    with new_pages, reporting_progress(str(tmp_path), lambda: reports.put("advanced")):
+        new_pages[:: mmap.PAGESIZE] = b"x" * (len(new_pages) // mmap.PAGESIZE)
         assert reports.get(timeout=30) == "advanced"
-        del weights
