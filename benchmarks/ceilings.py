@@ -42,19 +42,14 @@ def flop_per_s(device: torch.device = CPU, dtype: torch.dtype = torch.float32, s
     return max(_rate(2 * side**3, way, device) for way in ways)
 
 
-def _layer_weights(spec: ModelSpec) -> int:
-    outputs = 2 * (spec.heads + spec.kv_heads) * spec.head_dim + 3 * spec.intermediate_size
-    return spec.layers * spec.hidden_size * outputs
-
-
-def weight_bytes(spec: ModelSpec) -> int:
-    """What a decode step reads of 16-bit weights: the layers and the output layer, once."""
-    return 2 * (_layer_weights(spec) + spec.vocab_size * spec.hidden_size)
+def weight_bytes(spec: ModelSpec) -> float:
+    """What a decode step reads of 16-bit weights: the layers, its experts and the output layer, once."""
+    return 2 * (spec.layer_weights(tokens=1) + spec.vocab_size * spec.hidden_size)
 
 
 def prefill_flop(spec: ModelSpec, tokens: int) -> float:
     """The layers' products, and the causal half of attention."""
-    return tokens * (2 * _layer_weights(spec) + 2 * spec.layers * spec.heads * spec.head_dim * tokens)
+    return tokens * (2 * spec.layer_weights(tokens=1) + 2 * spec.layers * spec.heads * spec.head_dim * tokens)
 
 
 if __name__ == "__main__":

@@ -83,16 +83,15 @@ class Runtime:
             cluster = Cluster(Controller(controller.launcher, port, controller_config(settings, controller)))
         else:
             cluster = Cluster(controller)
-        refuses_early = for_clients and settings.refuses_early
         return Service(
             self.model,
             cluster,
             settings.part(ServiceConfig),
-            refuses_early,
-            self.offloader,
-            self.tenants,
-            self.read_revision,
-            self.tracing,
+            refuses_early=for_clients and settings.refuses_early,
+            offloader=self.offloader,
+            tenants=self.tenants,
+            read_revision=self.read_revision,
+            tracing=self.tracing,
         )
 
 

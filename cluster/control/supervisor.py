@@ -27,11 +27,11 @@ from cluster.protocol.messages import (
     StartFailed,
     Starting,
 )
+from cluster.protocol.worker_config import JOIN_ATTEMPT_S
 from cluster.routing.router import Router
 from cluster.routing.workers import WorkerState
 from cluster.snapshot import Death, Lifecycle
 
-_REJOIN_S = 6.0  # The longest attempt of `Uplink` to join a controller.
 MAX_BACK_OFF_S = 60.0
 FIRST_START_ATTEMPTS = 3
 # Loading holds the GIL for long stretches, so a starting worker may be silent this many times longer.
@@ -197,7 +197,7 @@ class Supervisor:
             if saved.serving:
                 slot_state.state, slot_state.pids = "starting", dict(saved.serving.pids)
                 # It may first have to give up an attempt to reach the last controller.
-                slot_state.silent_s = dict.fromkeys(slot_state.pids, -_REJOIN_S)
+                slot_state.silent_s = dict.fromkeys(slot_state.pids, -JOIN_ATTEMPT_S)
             else:
                 self._outbox.append(End(slot.worker_id))
 

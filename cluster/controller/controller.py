@@ -4,7 +4,6 @@ import asyncio
 import dataclasses
 import logging
 import os
-import secrets
 import socket
 import time
 from collections.abc import Callable, Coroutine
@@ -15,7 +14,6 @@ from cluster import calls
 from cluster.calls import Call, Reply
 from cluster.control.admin import Admin
 from cluster.control.autoscaler import Autoscaler
-from cluster.control.layout import Node, WorkerSlot
 from cluster.control.role_balancer import RoleBalancer
 from cluster.control.rollout import Rollout
 from cluster.control.supervisor import End, Launch, Supervisor
@@ -25,8 +23,9 @@ from cluster.controller.description import take_snapshot
 from cluster.controller.fleet import Fleet
 from cluster.controller.front_ends import Callbacks, FrontEnds
 from cluster.controller.gateway import FrontEndDoor, Gateway
+from cluster.controller.rank_configs import RankConfigs
 from cluster.errors import NoSuchWorkerError, NotNowError
-from cluster.launchers import Launcher, address_of_node
+from cluster.launchers import Launcher
 from cluster.protocol.connection import address_of
 from cluster.protocol.messages import (
     Event,
@@ -37,20 +36,18 @@ from cluster.protocol.messages import (
     Ready,
     StepTimed,
 )
-from cluster.protocol.worker_config import DEFAULT_TTFT_SLO_MS, WorkerConfig
+from cluster.protocol.worker_config import DEFAULT_TTFT_SLO_MS
 from cluster.routing.dispatch import Send
 from cluster.routing.intake import Caller, Intake
 from cluster.routing.placement import PlacementConfig
 from cluster.routing.router import Router
 from cluster.snapshot import ClusterSnapshot, WeightsSnapshot
 from engine.errors import SetupError, ShortOfMemoryError
-from kvtransfer.routes import most_routes
 
 log = logging.getLogger("twinpool")
 
 _TICK_S = 0.25
 _LINKS_TIMEOUT_S = 150.0
-_LATE_BY_TIMEOUTS = 3
 # Requests wait this long for an earlier controller's workers, so that they are placed where their KV is.
 _ADOPTION_WAIT_S = 1.0
 _FOR_ROUTER = set(get_args(Event)) - {*get_args(LifecycleEvent), Notice, LeaderAddress, StepTimed}
@@ -81,14 +78,15 @@ class Controller:
         self._admin = Admin(self._supervisor, self._balancer, self._autoscaler)
         self._fleet = Fleet(launcher, self._supervisor, self._carry_out)
         self._front_ends = FrontEnds(Callbacks(self._on_calls, self._on_gone), timeouts.worker_timeout_s)
-        self._address = apart.address if apart else address_of(port)
         door = FrontEndDoor(apart.key, apart.settings_digest, self._front_ends.serve) if apart else None
         self._gateway = Gateway(port, epoch, self._on_events, self._on_closed, door)
+        address = apart.address if apart else address_of(port)
+        self._ranks = RankConfigs(config, self._supervisor, self._gateway, launcher, address)
 
         # Gets the reason, if this controller can never serve again.
         self.broken: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self.timed_steps: list[StepTimed] | None = None  # Set it to a list before `start` to collect them.
-        self._revisions, self._link_secret, self._itl_slo_ms = [config.model], secrets.token_hex(16), 0.0
+        self._itl_slo_ms = 0.0
         self.has_crashed = False  # It is broken by a bug, and another might do better.
         self._is_carrying_out = False
         self._tasks: set[asyncio.Task[None]] = set()
@@ -170,7 +168,7 @@ class Controller:
 
     @property
     def _weights(self) -> WeightsSnapshot:
-        model, rollout = self._revisions[revision := self._supervisor.revision], self._rollout
+        model, rollout = self._ranks.revisions[revision := self._supervisor.revision], self._rollout
         return WeightsSnapshot(revision, model.name, model.commit, rollout.state, rollout.error)
 
     def _snapshot(self) -> ClusterSnapshot:
@@ -200,9 +198,9 @@ class Controller:
         serving = [worker_id for worker_id, slot in supervisor.slots.items() if slot.serving]
         checkpoint = Checkpoint(
             epoch=self._gateway.epoch,
-            link_secret=self._link_secret,
+            link_secret=self._ranks.link_secret,
             itl_slo_ms=self._itl_slo_ms,
-            revisions=tuple(self._revisions),
+            revisions=tuple(self._ranks.revisions),
             supervisor=supervisor,
             rollout=self._rollout.record(),
             invitations=tuple(each for worker_id in serving for each in self._gateway.invitations(worker_id)),
@@ -211,8 +209,8 @@ class Controller:
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         log.info("taking over from an earlier controller")
-        self._link_secret, self._itl_slo_ms = checkpoint.link_secret, checkpoint.itl_slo_ms
-        self._revisions = list(checkpoint.revisions)
+        self._ranks.link_secret, self._itl_slo_ms = checkpoint.link_secret, checkpoint.itl_slo_ms
+        self._ranks.revisions = list(checkpoint.revisions)
         self._supervisor.restore(checkpoint.supervisor)
         self._rollout.restore(checkpoint.rollout)
         for invitation in checkpoint.invitations:
@@ -284,10 +282,8 @@ class Controller:
             case calls.RemoveAdapter(name):
                 self._router.adapters.remove(name)
             case calls.UpdateWeights(name):
-                self._revisions.append(dataclasses.replace(self._revisions[0], **dataclasses.asdict(change)))
-                log.info(
-                    "updating the workers to revision %d, %s", revision := len(self._revisions) - 1, name
-                )
+                revision = self._ranks.add_revision(change)
+                log.info("updating the workers to revision %d, %s", revision, name)
                 self._rollout.begin(revision)
 
     def _on_gone(self, caller: Caller) -> None:
@@ -355,10 +351,7 @@ class Controller:
         for order in orders:
             match order:
                 case Launch(slot):
-                    ranks = [
-                        (self._worker_config(slot, rank, node), node)
-                        for rank, node in enumerate(slot.rank_nodes)
-                    ]
+                    ranks = self._ranks.for_launch(slot, times_steps=self.timed_steps is not None)
                     self._spawn(self._fleet.launch(slot.worker_id, ranks))
                 case End(worker_id):
                     self._gateway.fence(worker_id)
@@ -375,41 +368,6 @@ class Controller:
                     _log(effect)
                 else:
                     self._intake.pass_on(effect)
-
-    def _worker_config(self, slot: WorkerSlot, rank: int, node: Node) -> WorkerConfig:
-        layout = self._supervisor.layout
-        model = self._revisions[self._supervisor.slot_states[slot.worker_id].revision]
-        sending = slot.initial_role == "prefill"
-        peer = layout.topology.parallel("decode" if sending else "prefill")
-        engine_config, timeouts, apart = self._config.engine_config, self._config.timeouts, self._config.apart
-        if self.has_started:  # A later worker must take every request that was admitted, or not start.
-            engine_config = dataclasses.replace(engine_config, max_model_len=self._supervisor.max_model_len)
-        routes = most_routes(model.spec, slot.parallel, peer, sending)
-        return WorkerConfig(
-            id=slot.worker_id,
-            role=layout.role_for_limits(slot),
-            model=model,
-            engine_config=engine_config,
-            device=layout.device,
-            cores=node.cores // layout.ranks_by_node[node],
-            ranks_on_node=layout.ranks_by_node[node],
-            ranks_on_gpu=layout.ranks_on_gpu(node),
-            links=layout.max_links(slot),
-            late_timeout_s=_LATE_BY_TIMEOUTS * timeouts.worker_timeout_s,
-            host=address_of_node(self._launcher, node),
-            controller_address=self._address,
-            controller_token=self._gateway.invite(
-                slot.worker_id, rank, is_leader=rank == slot.parallel.leader
-            ),
-            link_secret=self._link_secret,
-            times_steps=self.timed_steps is not None,
-            parallel=slot.parallel,
-            rank=rank,
-            context_is_agreed=self.has_started,
-            silence_timeout_s=timeouts.worker_timeout_s,
-            claim_timeout_s=apart.claim_timeout_s if apart else 0.0,
-            routes_per_link=routes,
-        )
 
     def _spawn(self, job: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(task := asyncio.create_task(job))

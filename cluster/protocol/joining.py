@@ -13,11 +13,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from cluster.protocol.connection import Connection, connect
+from cluster.protocol.worker_config import JOIN_ATTEMPT_S
 
 HEARTBEAT_EVERY_S = 0.5
 _RETRY_S = 0.1
-_CONNECT_TIMEOUT_S = 3.0
-_GREETING_TIMEOUT_S = 3.0  # A connection may have reached a pod that then vanished without closing it.
+# The greeting has a timeout too, since a connection may have reached a pod that then vanished.
+_CONNECT_TIMEOUT_S = _GREETING_TIMEOUT_S = JOIN_ATTEMPT_S / 2
 
 
 @dataclass(frozen=True, slots=True)

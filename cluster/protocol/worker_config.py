@@ -14,6 +14,7 @@ from engine.scheduling.kv.manager import Admission
 DEFAULT_TTFT_SLO_MS = {"cuda": 2000.0, "cpu": 10_000.0}
 DEFAULT_ITL_SLO_MS = {"cuda": 50, "cpu": 250}
 DEFAULT_DISK_GIB = 64
+JOIN_ATTEMPT_S = 6.0  # The longest that one attempt to join a controller takes.
 
 
 @dataclass(frozen=True)

@@ -13,17 +13,16 @@ from cluster.protocol.messages import (
     ConfirmIdle,
     Event,
     LimitStepTokens,
-    Notice,
     PrefillProgress,
     PrefillStarted,
     Reserve,
     Reset,
     Role,
-    SpeedReport,
     Status,
     Submit,
     WorkerCapacity,
 )
+from cluster.worker.reports import Reports
 from decode_worker.draft_model import DraftLimits
 from decode_worker.role import DecodeRole
 from decode_worker.speculation import Speculator
@@ -59,8 +58,6 @@ Input = (
 RESERVATION_TIMEOUTS = 10
 # Limits that were lowered for lack of memory double again after this many good steps.
 RECOVERY_STEPS = 1000
-_SLOW_STEPS_TO_REPORT = 10
-_DRIFT_CHANGE_TO_REPORT = 0.04
 
 
 @dataclass(frozen=True)
@@ -79,6 +76,7 @@ class WorkerPolicy:
         self.role, self._limits = role, limits
         self._outbox: list[Event | Transfer | Copy] = []
         self.scheduler = Scheduler(limits.pool, Budget(limits.step, cost))
+        self._reports = Reports(self.scheduler, self._outbox.append)
         self.prefill = PrefillRole(self.scheduler, limits.prefill, self._outbox.append)
         reservation_timeout_s = RESERVATION_TIMEOUTS * limits.prefill.handoff_timeout_s
         self.decode = decode_role(self.scheduler, reservation_timeout_s, self._outbox.append)
@@ -86,7 +84,7 @@ class WorkerPolicy:
         self._early_grants: dict[int, Grant] = {}  # Of prompts whose KV is still being fetched.
         if limits.tiers:
             self.scheduler.use_tiers(
-                tiers := TierStore(limits.tiers, self.scheduler.kv.pool, self._disk_failed)
+                tiers := TierStore(limits.tiers, self.scheduler.kv.pool, self._reports.disk_failed)
             )
             self.fetches = Fetches(tiers, self.scheduler.kv, cost)
         self._speculator: Speculator | None = None
@@ -95,13 +93,9 @@ class WorkerPolicy:
         self.draft_model = self._speculator.model if self._speculator else None
         self._oom_steps = 0
         self._steps_since_oom = 0
-        self._slow_steps = 0  # In a row, that were minimal and still missed the ITL SLO.
-        self._noticed_topics: set[str] = set()
         self._unstarted: set[int] = set()  # Requests whose `PrefillStarted` is still to be sent.
         self._idle_confirmation: ConfirmIdle | None = None  # Echoed once no step is running.
-        # What the router was last told.
-        self._status = astuple(Status())
-        self._speed = SpeedReport()
+        self._status = astuple(Status())  # What the router was last told.
 
     @property
     def capacity(self) -> WorkerCapacity:
@@ -171,7 +165,7 @@ class WorkerPolicy:
                 self.decode.reservations.transfer_ended(message)
             case CopyEnded() if self.scheduler.tiers:
                 self.scheduler.tiers.copy_ended(message)
-                self._report_speed()
+                self._reports.report_speed()
 
     def plan(self, now_s: float) -> Plan:
         """Plans the next step. If it is empty, call again after a message or at `next_deadline_s`."""
@@ -241,7 +235,7 @@ class WorkerPolicy:
         self._oom_steps += 1
         if not cost.is_minimal:
             budget.prefill_ceiling = max(MIN_CHUNK_TOKENS, cost.prefill_tokens // 2)
-            self._notice_once(
+            self._reports.notice_once(
                 "prefill",
                 f"out of memory with {cost.prefill_tokens} prompt tokens in a step; retrying with "
                 f"{budget.prefill_ceiling}. Lower --max-batch-prefill-tokens to avoid this.",
@@ -250,7 +244,7 @@ class WorkerPolicy:
         if sequences <= 1:
             return False
         batch_cap.out_of_memory(sequences)
-        self._notice_once(
+        self._reports.notice_once(
             "decode",
             f"out of memory with {sequences} sequences in a step; running {batch_cap.memory_cap} "
             "and recomputing the rest later. Lower --max-num-seqs to avoid this.",
@@ -309,18 +303,7 @@ class WorkerPolicy:
             batch_cap.recover_from_out_of_memory()
         if cost.streams and (limits.chunking or not cost.has_prefill):
             batch_cap.observe(cost.streams * limits.stages, step_s)
-        self._report_speed()
-        if not cost.streams:
-            return
-        too_slow = cost.is_minimal and 1000 * step_s > limits.itl_slo_ms
-        self._slow_steps = self._slow_steps + 1 if too_slow else 0
-        if self._slow_steps == _SLOW_STEPS_TO_REPORT:
-            self._notice_once(
-                "slo",
-                f"--itl-slo-ms {limits.itl_slo_ms:g} cannot be met: the smallest step for "
-                f"{cost.streams} stream(s) takes {1000 * step_s:.0f} ms. Prompts still advance by "
-                f"{MIN_CHUNK_TOKENS} tokens a step; a higher SLO would prefill them faster.",
-            )
+        self._reports.step_ended(cost, step_s)
 
     @property
     def _num_running(self) -> int:
@@ -362,11 +345,6 @@ class WorkerPolicy:
         if grant := self._early_grants.pop(sequence.id, None):
             self.prefill.grant(grant)
 
-    def _disk_failed(self, problem: str) -> None:
-        self._notice_once(
-            "disk", f"--kv-disk-path: {problem}. Prompts are computed instead; this is said once."
-        )
-
     def _drop(self, request_id: int) -> None:
         if self.fetches:
             self.fetches.cancel(request_id)
@@ -381,25 +359,9 @@ class WorkerPolicy:
         self.scheduler.budget.tokens_beside_streams = self._idle_confirmation = None
         self.scheduler.kv.pool.holdings.report_all()
         self._status = astuple(Status())
-        self._outbox.append(self._speed)
+        self._outbox.append(self._reports.speed)
 
     def _report_started(self, plan: Plan) -> None:
         started = dict.fromkeys(chunk.request_id for chunk in plan if chunk.request_id in self._unstarted)
         self._outbox.extend(map(PrefillStarted, started))
         self._unstarted.difference_update(started)
-
-    def _report_speed(self) -> None:
-        budget, known = self.scheduler.budget, self._speed
-        chunk, decode = budget.chunk_drift.factor, budget.decode_drift.factor
-        cap = self.scheduler.batch_cap.lowered_to
-        change = abs(chunk / known.chunk_drift - 1) + abs(decode / known.decode_drift - 1)
-        tiers = self.scheduler.tiers
-        copies = tiers.speeds if tiers and tiers.speeds is not tiers.limits.speeds else None
-        if change > _DRIFT_CHANGE_TO_REPORT or cap != known.max_num_seqs or copies is not known.copies:
-            self._speed = SpeedReport(chunk, decode, cap, copies)
-            self._outbox.append(self._speed)
-
-    def _notice_once(self, topic: str, text: str) -> None:
-        if topic not in self._noticed_topics:
-            self._noticed_topics.add(topic)
-            self._outbox.append(Notice(text))

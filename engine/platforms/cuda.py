@@ -12,7 +12,7 @@ import torch.distributed as dist
 from engine.platforms.accelerators import CUDA
 from engine.platforms.asynchronous import AcceleratorPlatform, is_device_uuid
 from engine.platforms.host import count_device_files, interface_of
-from engine.platforms.interface import DeviceProblem, Graph, GraphCapture, Work
+from engine.platforms.interface import DeviceProblem, Graph
 
 _FIRST_DRIVER = {12: 525, 13: 580}  # By CUDA's major version.
 _NCCL_DEFAULTS = {
@@ -24,24 +24,6 @@ _NCCL_DEFAULTS = {
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
     "TORCH_FR_BUFFER_SIZE": "0",
 }
-
-
-class CudaCapture:
-    """Captures graphs into one memory pool, which is safe because no graph's own tensors outlive it."""
-
-    def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream()
-
-    def __call__(self, work: Work) -> Work:
-        self._stream.wait_stream(torch.cuda.current_stream())
-        graph = torch.cuda.CUDAGraph()
-        # After a failure, `torch.cuda.graph` leaves its stream current. This restores the caller's.
-        with torch.cuda.stream(self._stream):
-            work()  # Compiling, and cuBLAS's first use of a stream, must not happen during capture.
-            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-                work()
-        return graph.replay
 
 
 class _CudaGraph:
@@ -128,9 +110,6 @@ class CudaPlatform(AcceleratorPlatform):
 
     def new_graph(self, pool: object) -> Graph:
         return _CudaGraph(pool)
-
-    def graph_capture(self) -> GraphCapture:
-        return CudaCapture()
 
     def process_group(
         self, store: dist.Store, rank: int, size: int, host: str, timeout: timedelta, for_link: bool = False

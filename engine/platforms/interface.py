@@ -11,9 +11,6 @@ import torch.distributed as dist
 
 from engine.platforms.accelerators import DeviceName
 
-Work = Callable[[], None]
-GraphCapture = Callable[[Work], Work]  # Records the work's launches, and returns what replays them.
-
 
 class DeviceProblem(NamedTuple):
     cause: str
@@ -87,10 +84,6 @@ class Platform(ABC):
 
     def new_graph(self, pool: object) -> Graph:
         """An empty graph whose tensors will come from `pool`. Only if `supports_graphs`."""
-        raise NotImplementedError(f"{type(self).__name__} has no graphs")
-
-    def graph_capture(self) -> GraphCapture:
-        """A capture whose graphs all share one new memory pool. Only if `supports_graphs`."""
         raise NotImplementedError(f"{type(self).__name__} has no graphs")
 
     @abstractmethod

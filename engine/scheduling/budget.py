@@ -31,6 +31,10 @@ class StepLimits:
     encoder: EncoderLimits | None = None  # None unless images are served.
 
     @property
+    def step_budget_s(self) -> float:
+        return _SLO_FRACTION * self.itl_slo_ms / 1000
+
+    @property
     def longest_chunk(self) -> int:
         """A tile that must be whole may pass the limit. It may also begin anywhere in a block."""
         whole = self.encoder.whole_tile_tokens if self.encoder else 0
@@ -69,7 +73,7 @@ class Budget:
 
     def __init__(self, limits: StepLimits, cost: CostModel) -> None:
         self.limits, self.cost = limits, cost
-        self.step_budget_s = _SLO_FRACTION * limits.itl_slo_ms / 1000
+        self.step_budget_s = limits.step_budget_s
         self.prefill_ceiling = limits.max_batch_prefill_tokens  # Lower after running out of memory.
         self.tokens_beside_streams: int | None = None  # The router's limit on a step that has decodes.
         # Decodes are bound by memory and chunks by arithmetic, so the cost model errs differently on each.

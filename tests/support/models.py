@@ -66,6 +66,8 @@ def save_with_draft(folder, layers=12, **config):
     draft = shutil.copytree(main, folder / "draft")
     later = re.compile(r"layers\.[1-9]")
     edit_config(draft, num_hidden_layers=1)
+    # A random model is unsure of every token, and such draft tokens would be left unchecked.
+    edit_weights(draft, lambda tensors: tensors | {"lm_head.weight": 8 * tensors["lm_head.weight"]})
     edit_weights(
         draft, lambda tensors: {name: each for name, each in tensors.items() if not later.search(name)}
     )

@@ -45,9 +45,12 @@ class Work:
             return profile.prices.step_s(sequences, max(1, streams + tokens), read, read + tokens * position)
 
         most = max(1, min(limits.pool.max_num_seqs, profile.kv_tokens / context) / stages)
-        budget_s = 0.9 * limits.step.itl_slo_ms / 1000
         times = RequestTimes.of(
-            Traffic(inputs, outputs), step_s, most, limits.step.max_batch_prefill_tokens, budget_s
+            Traffic(inputs, outputs),
+            step_s,
+            most,
+            limits.step.max_batch_prefill_tokens,
+            limits.step.step_budget_s,
         )
         long, ttft_s = round(np.quantile(lengths, slos.attainment)), (slos.ttft_slo_ms or math.inf) / 1000
         streams_in_time = 1000 * step_s(1, 0) < limits.step.itl_slo_ms
@@ -63,15 +66,15 @@ class Work:
 
 class Layouts:
     def __init__(self, question: Question) -> None:
-        self._question = question
+        self.question = question
         self._work = {shape: Work.on(profile, question) for shape, profile in question.profiles.items()}
 
     @property
     def gpu_s(self) -> float:
         """The fewest GPU-seconds that a request takes, in any shape."""
-        prefill = min(self._work[shape].prefill_s * shape.ranks for shape in self._question.prefill_shapes)
+        prefill = min(self._work[shape].prefill_s * shape.ranks for shape in self.question.prefill_shapes)
         return prefill + min(
-            self._work[shape].decode_s * shape.ranks for shape in self._question.decode_shapes
+            self._work[shape].decode_s * shape.ranks for shape in self.question.decode_shapes
         )
 
     def capacity(self, deployment: Deployment) -> tuple[float, str]:
@@ -100,13 +103,13 @@ class Layouts:
             topology = TopologyConfig(workers=gpus // decode_shape.ranks).with_shapes(
                 decode_shape, decode_shape
             )
-            starts.append(Deployment(topology, self._question.engine_config))
+            starts.append(Deployment(topology, self.question.engine_config))
         start = max(starts, key=self.promise)
         return replace(start, topology=replace(start.topology, mode="auto"))
 
     def one_pool(self, gpus: int) -> list[Deployment]:
         """For each of the most promising shapes."""
-        question = self._question
+        question = self.question
         found = [
             Deployment(
                 TopologyConfig(workers=gpus // shape.ranks).with_shapes(shape, shape), question.engine_config
@@ -118,7 +121,7 @@ class Layouts:
 
     def two_pools(self, gpus: int) -> list[Deployment]:
         """With a choice of shapes: each pair's most promising split, for the most promising pairs."""
-        question = self._question
+        question = self.question
         pairs = [
             self._splits(gpus, *pair) for pair in product(question.prefill_shapes, question.decode_shapes)
         ]
@@ -128,7 +131,7 @@ class Layouts:
         return sorted(best_splits, key=self.promise, reverse=True)[:_MAX_PAIRS]
 
     def of(self, gpus: int) -> list[Deployment]:
-        question, found = self._question, list[Deployment]()
+        question, found = self.question, list[Deployment]()
         shared = [] if question.prefill_workers or question.decode_workers else self.one_pool(gpus)
         for topology in (each.topology for each in shared):
             shape = topology.parallel("decode")
@@ -147,7 +150,7 @@ class Layouts:
 
     def _budgets(self, profile: Profile) -> list[int]:
         """The values of `max_num_batched_tokens` to try, unless the user has set one."""
-        engine_config = self._question.engine_config
+        engine_config = self.question.engine_config
         if engine_config.max_num_batched_tokens or engine_config.max_batch_prefill_tokens:
             return []
         budgets = (512, 2048, 8192) if profile.gpu_bytes else (64, 256, 1024)
@@ -158,7 +161,7 @@ class Layouts:
 
     def _splits(self, gpus: int, prefill_shape: Parallel, decode_shape: Parallel) -> list[Deployment]:
         """Every split of the GPUs into pools. Of many, those near where the pools' work balances."""
-        question, most = self._question, (gpus - decode_shape.ranks) // prefill_shape.ranks
+        question, most = self.question, (gpus - decode_shape.ranks) // prefill_shape.ranks
         splits = list(range(1, most + 1))
         if question.prefill_workers or question.decode_workers:
             splits = [

@@ -53,6 +53,7 @@ class Planner:
         # Layouts with the same bottleneck reach about the same fraction of their rough capacity.
         self._fractions: dict[str, float] = {}
         self._slope: float | None = None  # Of attainment against rate.
+        self._layouts: Layouts | None = None
 
     def close(self) -> None:
         for pool in filter(None, (self._runs, self._searches)):
@@ -67,7 +68,7 @@ class Planner:
             search = self._interpolate if question.early_refusal else self._search
             return search(question, deployment, *layouts.capacity(deployment))
 
-        layouts, turns = Layouts(question), defaultdict[str, Iterator[int]](count)
+        layouts, turns = self._layouts_for(question), defaultdict[str, Iterator[int]](count)
         # One of each bottleneck first, so that the rest start from its fraction.
         ordered = sorted(layouts.of(gpus), key=lambda each: next(turns[layouts.capacity(each)[1]]))
         candidates = []
@@ -112,7 +113,7 @@ class Planner:
                 ):
                     found.append(deployment)
 
-            layouts = Layouts(question)
+            layouts = self._layouts_for(question)
             list(self._searches.map(attempt, sorted(layouts.of(gpus), key=layouts.capacity, reverse=True)))
             log.info("%d GPU(s): %s", gpus, "enough" if found else "too few")
             return bool(found)
@@ -128,6 +129,12 @@ class Planner:
             low, high = (low, middle) if enough(middle) else (middle, high)
             middle = (low + high) // 2
         return high
+
+    def _layouts_for(self, question: Question) -> Layouts:
+        """Those of the last question are kept, since they take a bisection for each shape."""
+        if not (self._layouts and self._layouts.question is question):
+            self._layouts = Layouts(question)
+        return self._layouts
 
     def _search(
         self, question: Question, deployment: Deployment, capacity: float, bottleneck: str
@@ -172,7 +179,7 @@ class Planner:
     def _run(
         self, question: Question, deployment: Deployment, rate_rps: float, give_up: bool = False
     ) -> Summary:
-        capacity_rps, _ = Layouts(question).capacity(deployment)
+        capacity_rps, _ = self._layouts_for(question).capacity(deployment)
         if not self._runs:
             return question.simulate(deployment, rate_rps, capacity_rps, give_up)
         return self._runs.submit(question.simulate, deployment, rate_rps, capacity_rps, give_up).result()

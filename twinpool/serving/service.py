@@ -69,6 +69,7 @@ class Service:
         model: "Model",
         cluster: Cluster,
         service_config: ServiceConfig,
+        *,
         refuses_early: bool,
         offloader: Offloader,
         tenants: Tenants,

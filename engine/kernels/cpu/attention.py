@@ -9,21 +9,17 @@ into chunks, nor on whether several threads shared its segments.
 import numpy as np
 from numba import prange
 
-from engine.kernels.attention.backend import TRANSPOSED_KEYS
 from engine.kernels.cpu import simd, team
+from engine.kernels.cpu.attention_span import BLOCK_SIZE, SCORES, SPAN, attend_any_span, first_seen
 from engine.kernels.cpu.jit import allocator, kernel, routine
 from engine.kernels.cpu.norm import normalize
-from engine.kernels.cpu.simd import Array, Tile
-from engine.kernels.cpu.tiles import PANEL_WIDTH, TILE_ROWS, for_any_rows
+from engine.kernels.cpu.simd import Array
+from engine.kernels.cpu.tiles import PANEL_WIDTH, TILE_ROWS
 
-BLOCK_SIZE = TRANSPOSED_KEYS.block_size  # Also the width of a vector.
 TASK_TOKENS = 48  # Query tokens that share one pass over the context.
 _HALF_VECTOR = BLOCK_SIZE // 2
-_SPAN = 128  # Context tokens whose keys and values stay in cache while those queries pass.
-_SEGMENT = 4 * _SPAN
+_SEGMENT = 4 * SPAN
 _MOST_SPLIT_TOKENS = 16  # A step with more has enough tasks without sharing out their segments.
-_BLOCKS_AT_ONCE = PANEL_WIDTH // BLOCK_SIZE
-_SCORES = _SPAN + PANEL_WIDTH  # Under a window a span may start at any block.
 _STORED_AT_ONCE = 8
 
 Step = tuple[Array, Array, Array, Array, Array, Array, Array]  # The same for every layer; see `attention`.
@@ -31,26 +27,6 @@ Step = tuple[Array, Array, Array, Array, Array, Array, Array]  # The same for ev
 Weighing = tuple[int, float, float, Array, float, float]
 Sums = tuple[Array, Array]  # For each row: its weighted values, and the state of its softmax.
 Scratch = tuple[Array, Array, Sums, Sums]  # A thread's queries and scores, a segment's sums, and merged ones.
-
-
-@routine
-def _base(keys: Array, block: int, head: int) -> int:
-    return int((block * keys.shape[1] + head) * BLOCK_SIZE * keys.shape[2])
-
-
-@routine
-def _first_seen(position: int, window: int) -> int:
-    """A negative window is a chunked one: it begins at multiples of its size."""
-    return position - position % -window if window < 0 else position - window + 1
-
-
-@routine
-def _cap(scores: Array, count: int, soft_cap: float) -> None:
-    """tanh(x) is 2 / (1 + exp(-2x)) - 1."""
-    one = simd.broadcast(1.0, BLOCK_SIZE)
-    for at in range(0, count, BLOCK_SIZE):
-        falling = simd.exp(simd.load(scores, at, one) * (-2 / soft_cap))
-        simd.store(scores, at, ((one + one) / (one + falling) - one) * soft_cap)
 
 
 @routine
@@ -90,106 +66,9 @@ def _rotate_and_store(
 
 
 @routine
-def _soften(scores: Array, count: int, seen_from: int, seen_to: int, softmax: Array) -> float:
-    """Turns one row's scores into weights, and returns the factor for what was summed before.
-
-    `softmax` holds the row's largest score so far and the sum of its weights.
-    """
-    largest = simd.broadcast(softmax[0], BLOCK_SIZE)
-    for at in range(0, count, BLOCK_SIZE):
-        vector = simd.load(scores, at, largest)
-        if at < seen_from or at + BLOCK_SIZE > seen_to:
-            vector = simd.keep_lanes(vector, seen_from - at, seen_to - at, -np.inf)
-            simd.store(scores, at, vector)
-        largest = simd.maximum(largest, vector)
-    top = simd.lane_max(largest)
-    total = simd.broadcast(0.0, BLOCK_SIZE)
-    for at in range(0, count, BLOCK_SIZE):
-        weights = simd.exp(simd.load(scores, at, total) - top)
-        simd.store(scores, at, weights)
-        total = total + weights
-    rescale = simd.lane(simd.exp(simd.broadcast(softmax[0] - top, 1)), 0)
-    softmax[0], softmax[1] = top, softmax[1] * rescale + simd.lane_sum(total)
-    return float(rescale)
-
-
-@routine
-def _attend_span(
-    zero: Tile,
-    queries: Array,
-    sums: Array,
-    softmax: Array,
-    scores: Array,
-    keys: Array,
-    values: Array,
-    table: Array,
-    head: int,
-    row: int,
-    group: int,
-    position: int,
-    span: int,
-    window: int,
-    soft_cap: float,
-) -> None:
-    """Adds one span of context to a tile of rows. Row r is the token at `position + r // group`.
-
-    The first tile fetches this span's values while it reads the keys, and the next span's keys
-    while it reads the values, so memory is never idle.
-    """
-    dim, size, wide = keys.shape[2], simd.lane_bytes(keys), sums.shape[1]
-    start = max(span, _first_seen(position + row // group, window) // BLOCK_SIZE * BLOCK_SIZE)
-    count = min(span + _SPAN, position + (row + len(zero) - 1) // group + 1) - start
-    if count <= 0:
-        return
-    first_block, last_block = start // BLOCK_SIZE, (start + count - 1) // BLOCK_SIZE
-    for at in range(0, count, PANEL_WIDTH):
-        block = first_block + at // BLOCK_SIZE
-        bases = (  # Past the last block it is read again, and those scores are not used.
-            _base(keys, table[block], head),
-            _base(keys, table[min(block + 1, last_block)], head),
-            _base(keys, table[min(block + 2, last_block)], head),
-            _base(keys, table[min(block + 3, last_block)], head),
-        )
-        tile = zero
-        for d in range(dim):
-            if row == 0:
-                for part in range(_BLOCKS_AT_ONCE):
-                    simd.prefetch(values, (bases[part] + d * BLOCK_SIZE) * size)
-            column = simd.load_parts(keys, bases, d * BLOCK_SIZE, zero[0])
-            tile = simd.accumulate(tile, queries, row * wide + d, wide, column)
-        for r, vector in enumerate(tile):
-            simd.store(scores, r * _SCORES + at, vector)
-    for r in range(len(zero)):
-        if soft_cap:
-            _cap(scores[r], count, soft_cap)
-        own = position + (row + r) // group
-        seen_from, seen_to = _first_seen(own, window) - start, own + 1 - start
-        softmax[row + r, 2] = _soften(scores[r], count, seen_from, seen_to, softmax[row + r])
-    # Lanes past `dim` read on into the next token, at worst in the spare block, and are not used.
-    for d in range(0, dim, PANEL_WIDTH):
-        tile = zero
-        for at in range(0, count, BLOCK_SIZE):
-            base = _base(keys, table[first_block + at // BLOCK_SIZE], head)
-            ahead = _base(keys, table[min(first_block + (at + _SPAN) // BLOCK_SIZE, len(table) - 1)], head)
-            # Slots past the newest token hold another request's leftovers, and are not read.
-            for token in range(min(BLOCK_SIZE, count - at)):
-                if row == 0:
-                    for byte in range(0, PANEL_WIDTH * size, 64):
-                        simd.prefetch(keys, (ahead + d * BLOCK_SIZE + token * PANEL_WIDTH) * size + byte)
-                value = simd.load(values, base + token * dim + d, zero[0])
-                tile = simd.accumulate(tile, scores, at + token, _SCORES, value)
-        for r, vector in enumerate(tile):
-            before = simd.load(sums, (row + r) * wide + d, vector)
-            simd.store(sums, (row + r) * wide + d, simd.fma(before, softmax[row + r, 2], vector))
-
-
-_attend_any_span = for_any_rows(_attend_span, PANEL_WIDTH)
-
-
-@routine
 def _segments(task: Array, window: int) -> range:
     """The first positions of those that the task's tokens see."""
-    return range(max(0, _first_seen(task[3], window)) // _SEGMENT * _SEGMENT, task[3] + task[2], _SEGMENT)
+    return range(max(0, first_seen(task[3], window)) // _SEGMENT * _SEGMENT, task[3] + task[2], _SEGMENT)
 
 
 @routine
@@ -227,10 +106,10 @@ def _attend_segment(
 ) -> None:
     rows, position, window, soft_cap = task[2] * group, task[3], weighing[0], weighing[2]
     _clear(state, rows)
-    first = max(segment, _first_seen(position, window) // _SPAN * _SPAN)
-    for span in range(first, min(segment + _SEGMENT, position + task[2]), _SPAN):
+    first = max(segment, first_seen(position, window) // SPAN * SPAN)
+    for span in range(first, min(segment + _SEGMENT, position + task[2]), SPAN):
         for row in range(0, rows, TILE_ROWS):
-            _attend_any_span(
+            attend_any_span(
                 rows - row, scratch[0], state[0], state[1], scratch[1], keys, values, table,
                 head, row, group, position, span, window, soft_cap,
             )  # fmt: skip
@@ -290,7 +169,7 @@ def new_scratch(tokens: int, heads: int, all_keys: Array) -> Scratch:
     rows = min(tokens, TASK_TOKENS) * heads // all_keys.shape[2]
     wide = -(-all_keys.shape[3] // PANEL_WIDTH) * PANEL_WIDTH
     own, merged = (_aligned(rows, wide), _aligned(rows, 3)), (_aligned(rows, wide), _aligned(rows, 3))
-    return _aligned(rows, wide), _aligned(TILE_ROWS, _SCORES), own, merged
+    return _aligned(rows, wide), _aligned(TILE_ROWS, SCORES), own, merged
 
 
 @allocator

@@ -19,12 +19,13 @@ import numpy as np
 from llvmlite import ir
 from numba import prange
 
-from engine.kernels.cpu import simd
+from engine.kernels.cpu import formats, simd
+from engine.kernels.cpu.emitter import Emitter, instruction
 from engine.kernels.cpu.jit import kernel, routine
-from engine.kernels.cpu.simd import Array, Emitter, instruction
+from engine.kernels.cpu.simd import Array
 from engine.kernels.cpu.tiles import PANEL_WIDTH
 
-NONE = np.empty(0, simd.BFLOAT16_PAIRS)
+NONE = np.empty(0, formats.BFLOAT16_PAIRS)
 MOST_ROWS = 4  # With more, decoding and the sums would not fit in AVX2's registers together.
 GROUP_INPUTS = 4
 WORDS = PANEL_WIDTH // 2  # In a vector.
@@ -53,7 +54,7 @@ def pack(panels: Array, allocate: Callable[[int], Array]) -> Array:
     memory = allocate(2 * PANEL_WIDTH * (vectors + GROUP_INPUTS * int(patches.sum())))
     first_patches = vectors + GROUP_INPUTS * (patches.cumsum() - patches)
     _encode(plain, least, is_patched, first_patches, memory.view(np.uint16).reshape(-1, PANEL_WIDTH))
-    return memory.view(simd.BFLOAT16_PAIRS)
+    return memory.view(formats.BFLOAT16_PAIRS)
 
 
 @kernel

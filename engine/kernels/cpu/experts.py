@@ -11,8 +11,9 @@ from numba import prange
 
 from engine.kernels.cpu import matmul, simd, staging, team
 from engine.kernels.cpu.jit import kernel, routine
-from engine.kernels.cpu.matmul import DESCRIPTION_FIELDS, PANELS_PER_TASK
+from engine.kernels.cpu.matmul import DESCRIPTION_FIELDS
 from engine.kernels.cpu.norm import LANES, normalize
+from engine.kernels.cpu.panels import GATE, PANELS_PER_TASK, STORE, run_task
 from engine.kernels.cpu.simd import Array
 
 # A description's fields. The experts' gate-up weights follow, and then their down weights.
@@ -132,7 +133,7 @@ def _multiply(
             panels, coding, words, affine = matmul.at_address(weights[blocks[block, 0]], panels_like, out)
             target = (out, affine, ending, simd.array_at(0, (0, 0), out), out.shape[1])
             own = range(group * PANELS_PER_TASK, (group + 1) * PANELS_PER_TASK)
-            matmul.run_task(panels, coding, words, own, x, start, stop, target)
+            run_task(panels, coding, words, own, x, start, stop, target)
 
 
 @routine
@@ -184,10 +185,10 @@ def add_experts(
     while team.take(thread, choices, threads):
         choice = team.taken(thread)
         staging.stage(normalized[choice // top_k], no_norm, eps, staged[places[0, choice]])
-    _multiply(thread, weights[0], panels_like, blocks, staged, activations, matmul.GATE)
+    _multiply(thread, weights[0], panels_like, blocks, staged, activations, GATE)
     while team.take(thread, choices * simd.holds_terms(staged), threads):
         staging.stage(activations[team.taken(thread)], no_norm, eps, staged_activations[team.taken(thread)])
-    _multiply(thread, weights[1], panels_like, blocks, staged_activations, by_expert, matmul.STORE)
+    _multiply(thread, weights[1], panels_like, blocks, staged_activations, by_expert, STORE)
     while team.take(thread, rows, threads):
         row = team.taken(thread)
         for k in range(0, width, LANES):

@@ -18,10 +18,11 @@ from engine.execution.kv_cache import KVCache
 from engine.kernels.attention.backend import TRANSPOSED_KEYS, AttentionLayer
 from engine.kernels.attention.metadata import AttentionMetadata
 from engine.kernels.attention.reference import ReferenceAttention, attend_within_tiles
-from engine.kernels.cpu import attention, compact, lora, matmul, quantized, simd
+from engine.kernels.cpu import attention, compact, formats, lora, matmul, quantized
 from engine.kernels.cpu.experts import Experts
 from engine.kernels.cpu.graph import Attend, Call, Graph, Product, weights_of
 from engine.kernels.cpu.norm import LANES
+from engine.kernels.cpu.panels import ADD, GATE, STORE
 from engine.kernels.cpu.simd import Array
 from engine.kernels.cpu.tiles import HAS_AVX2, HAS_FAST_BFLOAT16, PANEL_WIDTH
 from engine.kernels.interface import Attention, HeadNorms, Layer, Lookup, Norm, Projection, SparseMlp
@@ -69,14 +70,14 @@ class CpuKernels(ReferenceKernels):
         packed = self._packed(FloatWeight(stored), None, norm, gated=False, lora_stack=None)
         panels = torch.from_numpy(packed.panels.view(np.uint8)).view(stored.dtype)
         lanes = torch.arange(PANEL_WIDTH)
-        if packed.panels.dtype == simd.BFLOAT16_PAIRS:
+        if packed.panels.dtype == formats.BFLOAT16_PAIRS:
             lanes = lanes.view(-1, 2).T.flatten()
         by_lane = panels.view(*panels.shape[:2], PANEL_WIDTH, -1)  # The last is 2 for `BFLOAT16_TERMS`.
 
         def look_up(token_ids: torch.Tensor) -> torch.Tensor:
             return by_lane[token_ids // PANEL_WIDTH, :, lanes[token_ids % PANEL_WIDTH]].flatten(1)
 
-        return look_up, self._product(packed, len(weight), matmul.STORE)
+        return look_up, self._product(packed, len(weight), STORE)
 
     def select_adapters(self, slots: torch.Tensor, count: int) -> None:
         self._rows_by_slot = lora.by_slot(slots.numpy())
@@ -90,12 +91,12 @@ class CpuKernels(ReferenceKernels):
         lora_stack: LoraStack | None,
     ) -> Projection:
         packed = self._packed(weight, bias, norm, gated, lora_stack)
-        return self._product(packed, weight.shape[0] // (1 + gated), matmul.GATE if gated else matmul.STORE)
+        return self._product(packed, weight.shape[0] // (1 + gated), GATE if gated else STORE)
 
     def _product(self, packed: matmul.Weight, outputs: int, plain_ending: int) -> Projection:
         def project(x: torch.Tensor, add_to: torch.Tensor | None = None) -> torch.Tensor:
             out = torch.empty(x.shape[0], outputs) if add_to is None else add_to
-            ending = plain_ending if add_to is None else matmul.ADD
+            ending = plain_ending if add_to is None else ADD
             if self._recording is None:
                 adapters = self._rows_by_slot if packed.lora_stack.size else _NO_ADAPTERS
                 matmul.matmul(x.numpy(), packed, adapters, out.numpy(), ending, self.threads)
@@ -214,7 +215,7 @@ class CpuKernels(ReferenceKernels):
             if slab.code == Code.INT8 and slab.scales is None:
                 if HAS_AVX2 and not slab.shape[1] % LANES:
                     return into_panels(slab.values.contiguous().view(torch.int16).numpy()).view(
-                        simd.INT8_TERMS
+                        formats.INT8_TERMS
                     )
                 return into_panels(slab.values.view(torch.int8).numpy())
             return quantized.pack(slab, into_panels)
@@ -225,7 +226,7 @@ class CpuKernels(ReferenceKernels):
             terms = torch.zeros(outputs) if bias is None else bias.float()
             affine = into_panels(torch.stack((factors, terms), 1).numpy()).ravel()
         panels, words = self._in_slabs(pack, torch.arange(outputs).view(1 + gated, -1)), compact.NONE
-        if self._may_compact and panels.dtype == simd.BFLOAT16_PAIRS:
+        if self._may_compact and panels.dtype == formats.BFLOAT16_PAIRS:
             words = compact.pack(panels, self._allocate)
             self._has_compacted |= bool(words.size)
         return matmul.Weight(
@@ -280,8 +281,8 @@ def _stacked(head_norms: HeadNorms | None) -> tuple[Array, float]:
 
 
 def _bits(tensor: torch.Tensor) -> Array:
-    """The tensor's memory as an array, with 16-bit formats spelt as `simd` expects them."""
+    """The tensor's memory as an array, with 16-bit formats spelt as `formats` has them."""
     if tensor.element_size() != 2:
         return tensor.numpy()
-    spelling = simd.BFLOAT16 if tensor.dtype == torch.bfloat16 else simd.FLOAT16
+    spelling = formats.BFLOAT16 if tensor.dtype == torch.bfloat16 else formats.FLOAT16
     return tensor.view(torch.int16).numpy().view(spelling)

@@ -18,9 +18,10 @@ import torch
 from llvmlite import ir
 from numba.core import cgutils
 
-from engine.kernels.cpu import simd
+from engine.kernels.cpu import formats, simd
+from engine.kernels.cpu.emitter import Emitter, VectorType, instruction
 from engine.kernels.cpu.jit import routine
-from engine.kernels.cpu.simd import Array, Emitter, Tile, instruction
+from engine.kernels.cpu.simd import Array, Tile
 from engine.kernels.cpu.tiles import HAS_AVX512, PANEL_WIDTH, TILE_ROWS, for_any_rows
 from engine.kernels.linear.quantized import E2M1_VALUES, Code, QuantizedWeight
 
@@ -33,7 +34,7 @@ _PREFETCH_BYTES = 4096
 _FOUR_BITS, _HAS_ZEROS, _FLOAT16_SCALES, _FLOAT32_SCALES = 2, 4, 8, 16
 _INT4 = int(Code.INT4)
 _SCALE_FLAGS = {torch.bfloat16: 0, torch.float16: _FLOAT16_SCALES, torch.float32: _FLOAT32_SCALES}
-_SCALE_TYPES = {0: simd.BFLOAT16, _FLOAT16_SCALES: simd.FLOAT16, _FLOAT32_SCALES: np.float32}
+_SCALE_TYPES = {0: formats.BFLOAT16, _FLOAT16_SCALES: formats.FLOAT16, _FLOAT32_SCALES: np.float32}
 _CODINGS = (*Code, Code.INT8 | _HAS_ZEROS, Code.INT4 | _HAS_ZEROS)
 _F32, _I32 = ir.FloatType(), ir.IntType(32)
 _Step = Callable[[Any, int, Any, int], Any]
@@ -122,7 +123,7 @@ def _for_eight_inputs(
         for index in range(8):
             factor = 16**index if is_unsigned and may_magnify and index < 7 else 1
             if code.per_byte == 1:
-                stored = np.int8 if code == Code.INT8 else simd.FP8
+                stored = np.int8 if code == Code.INT8 else formats.FP8
                 weights = simd.widen(e, start, _I32(index * COLUMNS), COLUMNS, stored)
             else:
                 words = e.ir.load(e.at(start, _I32(0), _I32, COLUMNS), align=4)
@@ -159,7 +160,7 @@ def _decode_eight(e: Emitter, data: Any, at: Any, coding: Any, zeros: Any, out: 
     return _for_eight_inputs(e, data, at, coding, zeros, zeros, store)
 
 
-@instruction(lambda panels, at, coding: simd.VectorType(COLUMNS))
+@instruction(lambda panels, at, coding: VectorType(COLUMNS))
 def _load_scales(e: Emitter, data: Any, at: Any, coding: Any) -> Any:
     def load(stored: Any) -> Callable[[], Any]:
         return lambda: simd.widen(e, data, at, COLUMNS, stored)
@@ -168,7 +169,7 @@ def _load_scales(e: Emitter, data: Any, at: Any, coding: Any) -> Any:
     return _switch(e, e.ir.and_(coding, coding.type(_FLOAT16_SCALES | _FLOAT32_SCALES)), cases)
 
 
-@instruction(lambda panels, at: simd.VectorType(COLUMNS))
+@instruction(lambda panels, at: VectorType(COLUMNS))
 def _load_zeros(e: Emitter, data: Any, at: Any) -> Any:
     return simd.widen(e, data, at, COLUMNS, np.int8)
 

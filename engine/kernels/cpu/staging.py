@@ -2,12 +2,15 @@
 
 import numpy as np
 
-from engine.kernels.cpu import simd
+from engine.kernels.cpu import formats, simd
 from engine.kernels.cpu.jit import routine
 from engine.kernels.cpu.norm import LANES, normalize
 from engine.kernels.cpu.simd import Array
 
-_TERMS_FOR = {np.dtype(simd.BFLOAT16_TERMS): simd.BFLOAT16_TERMS, np.dtype(simd.INT8_TERMS): simd.INT16_TERMS}
+_TERMS_FOR = {
+    np.dtype(formats.BFLOAT16_TERMS): formats.BFLOAT16_TERMS,
+    np.dtype(formats.INT8_TERMS): formats.INT16_TERMS,
+}
 _LARGEST_TERM = 32767
 _LARGEST_TOTAL = 2**31 // 128 * 0.97  # Of a row's terms, so that no weights can overflow a sum.
 

@@ -11,7 +11,7 @@ when another program has its core, the rest go on without it. Each thread goes t
 
 import numpy as np
 
-from engine.kernels.cpu import simd
+from engine.kernels.cpu import atomics, simd
 from engine.kernels.cpu.jit import allocator, routine
 from engine.kernels.cpu.simd import Array
 
@@ -67,7 +67,7 @@ def fetch_when_idle(thread: TeamThread, address: int) -> None:
 def _wait_for_earlier_phases(thread: TeamThread) -> None:
     team, own = thread
     spins = 0
-    while simd.read_counter(team, _FINISHED) < own[_PHASE_START]:
+    while atomics.read_counter(team, _FINISHED) < own[_PHASE_START]:
         if own[_WANTED] and own[_FETCHED] < _MOST_FETCHED_BYTES:
             for byte in range(own[_FETCHED], own[_FETCHED] + 1024, 64):
                 simd.prefetch(own, own[_WANTED] - simd.address(own) + byte)
@@ -75,7 +75,7 @@ def _wait_for_earlier_phases(thread: TeamThread) -> None:
         elif spins < _SPINS:
             spins += 1
         else:
-            simd.yield_core()
+            atomics.yield_core()
 
 
 @routine
@@ -87,15 +87,15 @@ def take(thread: TeamThread, tasks: int, shares: int) -> bool:
         _wait_for_earlier_phases(thread)
     while tasks and own[_SHARES_LEFT_BEHIND] < shares:
         share = (own[_RANK] + own[_SHARES_LEFT_BEHIND]) % shares
-        seen = simd.read_counter(team, _APART * (1 + share))
+        seen = atomics.read_counter(team, _APART * (1 + share))
         task = max(seen - start, share * tasks // shares)
         if task >= (share + 1) * tasks // shares:
             own[_SHARES_LEFT_BEHIND] += 1
-        elif simd.replace_counter(team, _APART * (1 + share), seen, start + task + 1):
+        elif atomics.replace_counter(team, _APART * (1 + share), seen, start + task + 1):
             own[_TAKEN], own[_DONE] = task, own[_DONE] + 1
             return True
     if own[_DONE]:
-        simd.add_to_counter(team, _FINISHED, own[_DONE])
+        atomics.add_to_counter(team, _FINISHED, own[_DONE])
     own[_PHASE_START], own[_DONE], own[_SHARES_LEFT_BEHIND] = start + tasks, 0, 0
     return False
 

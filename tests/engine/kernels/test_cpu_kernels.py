@@ -346,7 +346,7 @@ def run_python(code, **environment):
 
 PRODUCT = """
 import numpy as np
-from engine.kernels.cpu import compact, lora, matmul
+from engine.kernels.cpu import compact, lora, matmul, panels
 rng = np.random.default_rng(0)
 x, weight = rng.normal(size=(9, 32)).astype("f"), rng.normal(size=(200, 32)).astype("f")
 bits = (weight.view(np.uint32) >> 16).astype(np.uint16)
@@ -354,10 +354,10 @@ gate, up = np.split(x @ (bits.astype(np.uint32) << 16).view("f").T, 2, axis=1)
 nothing = np.empty(0, "f")
 for rows in (1, 3, 9):
     out = np.zeros((rows, 100), "f")
-    panels = matmul.pack(bits, True)
-    words = compact.pack(panels, lambda size: np.empty(size, np.uint8))
-    packed = matmul.Weight(panels, 0, words, nothing, nothing, 0.0, lora.NONE)
-    matmul.matmul(x[:rows], packed, np.empty((2, 0), np.int64), out, matmul.GATE, 2)
+    plain = matmul.pack(bits, True)
+    words = compact.pack(plain, lambda size: np.empty(size, np.uint8))
+    packed = matmul.Weight(plain, 0, words, nothing, nothing, 0.0, lora.NONE)
+    matmul.matmul(x[:rows], packed, np.empty((2, 0), np.int64), out, panels.GATE, 2)
     assert np.allclose(out, (gate / (1 + np.exp(-gate)) * up)[:rows], atol=1e-3)
 print(sum(matmul._matmul.stats.cache_hits.values()), matmul.PANEL_WIDTH)
 """

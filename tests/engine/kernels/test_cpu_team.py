@@ -3,7 +3,7 @@ import numba
 import numpy as np
 import pytest
 
-from engine.kernels.cpu import simd, team
+from engine.kernels.cpu import atomics, team
 
 PHASES = np.array([1, 0, 7, 2, 64, 0, 0, 3, 1, 500] * 20)
 
@@ -15,9 +15,9 @@ def run(threads, present, runs, early):
         thread, before = team.join(shared, rank), 0
         for phase in range(len(PHASES)):
             while team.take(thread, PHASES[phase], threads if phase % 3 else 1):
-                simd.add_to_counter(runs, before + team.taken(thread), np.int64(1))
-                early[rank] += simd.read_counter(done, 0) < before
-                simd.add_to_counter(done, 0, np.int64(1))
+                atomics.add_to_counter(runs, before + team.taken(thread), np.int64(1))
+                early[rank] += atomics.read_counter(done, 0) < before
+                atomics.add_to_counter(done, 0, np.int64(1))
             before += PHASES[phase]
 
 
