@@ -230,7 +230,7 @@ def test_sliding_and_full_kv_groups_in_one_pool_lose_nothing_whatever_fails(seed
 
 
 def test_the_runs_with_mixed_kv_groups_reach_the_hard_cases():
-    runs = [run_with_mixed_kv_groups(seed) for seed in range(20)]
+    runs = [run_with_mixed_kv_groups(seed) for seed in range(40)]
     workers = [worker for each in runs for worker in each.workers.values()]
     assert any(worker.policy.decode.preemptions for worker in workers)
     assert any(sequence.cached_tokens > 64 for worker in workers for sequence in worker.admitted)

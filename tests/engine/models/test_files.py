@@ -81,7 +81,7 @@ def hub(tiny_folder, tmp_path, monkeypatch):
 @pytest.fixture(params=[False, True], ids=["one node", "a Ray cluster"])
 def source_for_workers(request, monkeypatch):
     launcher = SimpleNamespace(nodes_may_change=request.param, close=lambda: None)
-    monkeypatch.setattr(runtime, "_launcher", lambda settings, name: launcher)
+    monkeypatch.setattr(runtime, "_launcher", lambda *arguments: launcher)
 
     def start(**settings):
         with runtime.open_runtime(Settings(**settings)) as opened:
