@@ -6,12 +6,14 @@ span to span. Both start at fixed positions. So a token's result depends neither
 into chunks, nor on whether several threads shared its segments.
 """
 
+from typing import Any
+
 import numpy as np
-from numba import prange
 
 from engine.kernels.cpu import simd, team
 from engine.kernels.cpu.attention_span import BLOCK_SIZE, SCORES, SPAN, attend_any_span, first_seen
-from engine.kernels.cpu.jit import allocator, kernel, routine
+from engine.kernels.cpu.jit import allocator, routine
+from engine.kernels.cpu.launch import team_kernel
 from engine.kernels.cpu.norm import normalize
 from engine.kernels.cpu.simd import Array
 from engine.kernels.cpu.tiles import PANEL_WIDTH, TILE_ROWS
@@ -22,7 +24,15 @@ _SEGMENT = 4 * SPAN
 _MOST_SPLIT_TOKENS = 16  # A step with more has enough tasks without sharing out their segments.
 _STORED_AT_ONCE = 8
 
-Step = tuple[Array, Array, Array, Array, Array, Array, Array]  # The same for every layer; see `attention`.
+# What is the same for every layer:
+#   rope      [tokens, dim]: cosines, then sines
+#   slots     [KV groups, tokens]
+#   tables    [KV groups, rows, blocks]
+#   tasks     [tasks, 4]: table row, first row of `qkv`, tokens, position of the first
+#   keys      [layers, blocks, kv_heads, dim, BLOCK_SIZE]
+#   values    [layers, blocks, kv_heads, BLOCK_SIZE, dim]
+#   partials  of `partials_shape`
+Step = tuple[Array, Array, Array, Array, Array, Array, Array]
 # The window, the scale, the soft cap or 0, any sinks, and what stored keys and values are multiplied by.
 Weighing = tuple[int, float, float, Array, float, float]
 Sums = tuple[Array, Array]  # For each row: its weighted values, and the state of its softmax.
@@ -165,7 +175,8 @@ def partials_shape(
 
 
 @allocator
-def new_scratch(tokens: int, heads: int, all_keys: Array) -> Scratch:
+def new_scratch(step: Step, heads: int) -> Scratch:
+    tokens, all_keys = len(step[0]), step[4]
     rows = min(tokens, TASK_TOKENS) * heads // all_keys.shape[2]
     wide = -(-all_keys.shape[3] // PANEL_WIDTH) * PANEL_WIDTH
     own, merged = (_aligned(rows, wide), _aligned(rows, 3)), (_aligned(rows, wide), _aligned(rows, 3))
@@ -232,36 +243,11 @@ def attend(
         _write(merged, task, head, group, dim, value_scale, out)
 
 
-@kernel
-def attention(
-    qkv: Array,
-    layer: int,
-    kv_group: int,
-    head_norms: Array,
-    eps: float,
-    window: int,
-    scale: float,
-    soft_cap: float,
-    sinks: Array,
-    key_scale: float,
-    value_scale: float,
-    out: Array,
-    threads: int,
-    # The rest is a `Step`.
-    rope: Array,  # [tokens, dim]: cosines, then sines
-    slots: Array,  # [KV groups, tokens]
-    tables: Array,  # [KV groups, rows, blocks]
-    tasks: Array,  # [tasks, 4]: table row, first row of `qkv`, tokens, position of the first
-    keys: Array,  # [layers, blocks, kv_heads, dim, BLOCK_SIZE]
-    values: Array,  # [layers, blocks, kv_heads, BLOCK_SIZE, dim]
-    partials: Array,  # Of `partials_shape`
-) -> None:
-    shared = team.new_team(threads)
-    for rank in prange(threads):
-        scratch = new_scratch(len(qkv), out.shape[1] // keys.shape[3], keys)
-        step = (rope, slots, tables, tasks, keys, values, partials)
-        weighing = (window, scale, soft_cap, sinks, key_scale, value_scale)
-        attend(team.join(shared, rank), qkv, layer, kv_group, head_norms, eps, weighing, out, scratch, step)
+@team_kernel
+def attention(rank: int, shared: Array, args: Any) -> None:
+    qkv, layer, kv_group, head_norms, eps, weighing, out, step = args
+    scratch = new_scratch(step, out.shape[1] // step[4].shape[3])
+    attend(team.join(shared, rank), qkv, layer, kv_group, head_norms, eps, weighing, out, scratch, step)
 
 
 def split_into_tasks(chunks: list[tuple[int, int, int]]) -> Array:

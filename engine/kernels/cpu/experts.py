@@ -5,12 +5,13 @@ A token's choice of an expert is a *choice*. Choices are sorted by expert, so ea
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
-from numba import prange
 
 from engine.kernels.cpu import matmul, simd, staging, team
-from engine.kernels.cpu.jit import kernel, routine
+from engine.kernels.cpu.jit import routine
+from engine.kernels.cpu.launch import team_kernel
 from engine.kernels.cpu.matmul import DESCRIPTION_FIELDS
 from engine.kernels.cpu.norm import LANES, normalize
 from engine.kernels.cpu.panels import GATE, PANELS_PER_TASK, STORE, run_task
@@ -49,7 +50,7 @@ class Experts:
     def add_to(self, hidden: Array, threads: int) -> None:
         room, panels = matmul.scratch(self.room_for(len(hidden))), self.downs[0].panels
         _add_experts(
-            self.description, self.eps, hidden, room, panels, staging.for_panels(hidden, panels), threads
+            threads, self.description, self.eps, hidden, room, panels, staging.for_panels(hidden, panels)
         )
 
 
@@ -200,16 +201,6 @@ def add_experts(
             simd.store(hidden[row], k, simd.load(hidden[row], k, total) + total)
 
 
-@kernel
-def _add_experts(
-    description: Array,
-    eps: float,
-    hidden: Array,
-    room: Array,
-    panels_like: Array,
-    staged_like: Array,
-    threads: int,
-) -> None:
-    shared = team.new_team(threads)
-    for rank in prange(threads):
-        add_experts(team.join(shared, rank), description, eps, hidden, room, panels_like, staged_like)
+@team_kernel
+def _add_experts(rank: int, shared: Array, args: Any) -> None:
+    add_experts(team.join(shared, rank), *args)

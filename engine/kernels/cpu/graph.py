@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numba import prange
 
 from engine.kernels.cpu import attention, experts, lora, matmul, simd, staging, team
-from engine.kernels.cpu.jit import kernel, routine
+from engine.kernels.cpu.jit import routine
+from engine.kernels.cpu.launch import team_kernel
 from engine.kernels.cpu.matmul import address_of
 from engine.kernels.cpu.simd import Array
 
@@ -97,24 +97,15 @@ class Graph:
         room = matmul.scratch(adapters.shape[1], self._lora_width)
         experts_room = matmul.scratch(self._experts.room_for(len(hidden))) if self._experts else None
         likes = (self._weight.panels, self._staged)
-        _replay(
-            self._calls,
-            self._weights,
-            hidden,
-            buffers,
-            adapters,
-            room,
-            experts_room,
-            *likes,
-            heads,
-            threads,
-            *step,
-        )
+        rooms = (buffers, adapters, room, experts_room)
+        _replay(threads, heads, step, self._calls, self._weights, hidden, *rooms, *likes)
 
 
 @routine
 def _run_calls(
     thread: team.TeamThread,
+    scratch: attention.Scratch,
+    step: attention.Step,
     calls: Array,
     weights: Array,
     hidden: Array,
@@ -124,8 +115,6 @@ def _run_calls(
     experts_room: Array | None,
     weight_like: Array,
     staged_like: Array,
-    scratch: attention.Scratch,
-    step: attention.Step,
 ) -> None:
     rows, first, stride = len(hidden), simd.address(buffers), buffers.strides[0]
     at = (simd.address(hidden), first, first + stride, first + 2 * stride)
@@ -159,32 +148,7 @@ def _run_calls(
         )  # fmt: skip
 
 
-@kernel
-def _replay(
-    calls: Array,
-    weights: Array,
-    hidden: Array,
-    buffers: Array,
-    adapters: Array,
-    room: Array,
-    experts_room: Array | None,
-    weight_like: Array,
-    staged_like: Array,
-    heads: int,
-    threads: int,
-    rope: Array,
-    slots: Array,
-    tables: Array,
-    tasks: Array,
-    keys: Array,
-    values: Array,
-    partials: Array,
-) -> None:
-    shared = team.new_team(threads)
-    for rank in prange(threads):
-        thread, scratch = team.join(shared, rank), attention.new_scratch(len(hidden), heads, keys)
-        step = (rope, slots, tables, tasks, keys, values, partials)
-        _run_calls(
-            thread, calls, weights, hidden, buffers, adapters, room, experts_room, weight_like, staged_like,
-            scratch, step,
-        )  # fmt: skip
+@team_kernel
+def _replay(rank: int, shared: Array, args: Any) -> None:
+    heads, step = args[0], args[1]
+    _run_calls(team.join(shared, rank), attention.new_scratch(step, heads), step, *args[2:])

@@ -161,14 +161,23 @@ class CpuKernels(ReferenceKernels):
             sinks = _NOTHING if layer.sinks is None else layer.sinks.numpy()
             norms, eps = _stacked(head_norms)
             weighing = (window, scale, float(layer.soft_cap or 0), sinks, *layer.kv_scales)
-            call = Attend(layer.index, layer.group, norms, eps, *weighing)
             if self._recording is None:
-                attention.attention(qkv.numpy(), *call, out.numpy(), self.threads, *step)
+                attention.attention(
+                    self.threads,
+                    qkv.numpy(),
+                    layer.index,
+                    layer.group,
+                    norms,
+                    eps,
+                    weighing,
+                    out.numpy(),
+                    step,
+                )
                 if metadata.tile_spans:  # The kernel has rotated the queries in place.
                     query = qkv.unflatten(1, (-1, cache.spec.head_dim))[:, : cache.spec.heads]
                     attend_within_tiles(query, out, layer, self.attention.layout, cache, metadata)
             else:
-                self._recording.append((call, qkv, out))
+                self._recording.append((Attend(layer.index, layer.group, norms, eps, *weighing), qkv, out))
             return out
 
         graph = self._graph(tuple(layers), hidden, attend) if replayable else None

@@ -5,14 +5,14 @@ a thread reads memory in order and a tile of sums stays in registers for a whole
 adds its terms in the same order whatever the batch, so a row's result does not depend on the rest.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numba import prange
 
 from engine.kernels.cpu import compact, formats, lora, simd, staging, team
-from engine.kernels.cpu.jit import kernel, routine
+from engine.kernels.cpu.jit import routine
+from engine.kernels.cpu.launch import team_kernel
 from engine.kernels.cpu.panels import PANELS_PER_TASK, run_task
 from engine.kernels.cpu.simd import Array
 from engine.kernels.cpu.tiles import PANEL_WIDTH, TILE_ROWS
@@ -134,37 +134,16 @@ def multiply(
         )
 
 
-@kernel
-def _matmul(
-    x: Array,
-    staged: Array,
-    weight: Array,
-    coding: int,
-    words: Array,
-    affine: Array,
-    norm: Array,
-    eps: float,
-    lora_stack: Array,
-    adapters: Array,
-    room: Array,
-    out: Array,
-    ending: int,
-    threads: int,
-) -> None:
-    shared = team.new_team(threads)
-    for rank in prange(threads):
-        thread = team.join(shared, rank)
-        multiply(
-            thread, x, staged, weight, coding, words, affine, norm, eps, lora_stack, adapters, room,
-            out, ending,
-        )  # fmt: skip
+@team_kernel
+def _matmul(rank: int, shared: Array, args: Any) -> None:
+    multiply(team.join(shared, rank), *args)
 
 
 def matmul(x: Array, weight: Weight, adapters: Array, out: Array, ending: int, threads: int) -> None:
     as_it_is = not weight.norm.size and staging.for_panels(x, weight.panels).dtype == x.dtype
     staged = x if as_it_is else staging.for_panels(scratch(*x.shape), weight.panels)
     room = scratch(len(x), lora.room_for_a_row(weight.lora_stack, x.shape[1])) if adapters.size else x
-    _matmul(x, staged, *weight, adapters, room, out, ending, threads)
+    _matmul(threads, x, staged, *weight, adapters, room, out, ending)
 
 
 def scratch(*shape: int) -> Array:
