@@ -4,12 +4,33 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
 from numba.core.registry import cpu_target
 from numba.extending import register_jitable
 
 from engine.kernels.cpu.code_cache import CodeCache
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class _UnoptimizedLibrary(JITCodeLibrary):
+    """Numba optimises every function with all that it calls. Only a kernel needs that."""
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+
+class _PartCompiler(Compiler):
+    def define_pipelines(self) -> Any:
+        self.state.library = _UnoptimizedLibrary(self.state.targetctx.codegen(), "part")
+        return super().define_pipelines()
+
+
+def part(function: _Function, **options: bool) -> _Function:
+    """A function that only kernels call."""
+    options |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(_Function, numba.njit(function, error_model="numpy", pipeline_class=_PartCompiler, **options))
 
 
 def prepare() -> None:
@@ -32,8 +53,7 @@ def allocator(function: _Function) -> _Function:
 
 def routine(function: _Function, inline: bool = False) -> _Function:
     """Part of a kernel. It cannot allocate, so threads do not contend on reference counts."""
-    options = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return cast(_Function, numba.njit(function, error_model="numpy", forceinline=inline, **options))
+    return part(function, _nrt=False, forceinline=inline)
 
 
 def inlined(function: _Function) -> _Function:

@@ -1,13 +1,11 @@
 """Runs a function on every thread of a team.
 
-Numba optimises all that a parallel loop calls several times over. So the loop here calls only an address,
-which halves the time to compile a kernel.
+Numba optimises all that a parallel loop calls several times over. So the loop here calls only an address.
 """
 
 from collections.abc import Callable
 from typing import Any
 
-import numba
 from llvmlite import ir
 from numba import prange, types
 from numba.core import cgutils
@@ -15,7 +13,7 @@ from numba.extending import intrinsic
 
 from engine.kernels.cpu import team
 from engine.kernels.cpu.emitter import Emitter, instruction
-from engine.kernels.cpu.jit import kernel
+from engine.kernels.cpu.jit import kernel, part
 
 _I64 = ir.IntType(64)
 _ENTRY = ir.FunctionType(ir.VoidType(), [_I64, _I64])  # It takes the address of the arguments, and a rank.
@@ -23,7 +21,7 @@ _ENTRY = ir.FunctionType(ir.VoidType(), [_I64, _I64])  # It takes the address of
 
 def team_kernel(function: Callable[..., None]) -> Callable[..., None]:
     """Makes `kernel(threads, *args)` of `function(rank, team, args)`, which may allocate."""
-    body = numba.njit(function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+    body = part(function)
 
     def launch(threads: int, *args: object) -> int:
         shared = team.new_team(threads)
