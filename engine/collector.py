@@ -17,6 +17,11 @@ def paused() -> Iterator[None]:
             gc.enable()
 
 
+def freeze() -> None:
+    """Takes what has been imported out of `settle`'s collection, which would spend 0.2 s to find little."""
+    gc.freeze()
+
+
 def settle() -> None:
     """Freezes what start-up has made, since a full collection while serving would stall every stream."""
     gc.collect()

@@ -123,6 +123,7 @@ class FrontEnd:
         site, grpc_port = await open_ports(stack, self._runtime.settings, service, self._ports)
         for job in (service.overview.last_hour.sample_forever(), service.shared_limits.follow_forever()):
             stack.callback(asyncio.create_task(job).cancel)
+        collector.freeze()
         await service.cluster.start()
         collector.settle()
         self._has_started = True

@@ -83,6 +83,7 @@ def _import_early() -> None:
         import_module("cluster.worker.setup")
         import_module("engine.kernels.cpu.kernels")
         import_module("engine.kernels.cpu.jit").prepare()
+    collector.settle()  # Now, so that it has little to do when the start ends.
 
 
 if __name__ == "__main__":
