@@ -18,7 +18,7 @@ def paused() -> Iterator[None]:
 
 
 def freeze() -> None:
-    """Takes what has been imported out of `settle`'s collection, which would spend 0.2 s to find little."""
+    """Takes what has been imported out of later collections, which would each spend 0.2 s to find little."""
     gc.freeze()
 
 

@@ -103,7 +103,7 @@ def in_ray_job() -> bool:
 def open_runtime(settings: Settings, may_fork: bool = False) -> Iterator[Runtime]:
     """Checks what is quick to check first, and downloads weights only for a model it can serve.
 
-    `may_fork` is for a command, whose process has not yet used gRPC or Ray.
+    `may_fork` is for a command, which has its process to itself and has not yet used gRPC or Ray.
     """
     tenants = Tenants(settings.api_key, settings.admin_key, settings.tenants_file)
     with ExitStack() as stack:
@@ -113,6 +113,8 @@ def open_runtime(settings: Settings, may_fork: bool = False) -> Iterator[Runtime
             from twinpool.serving.model import describe_model  # It imports transformers, which takes seconds.
 
             model = describe_model(settings)
+            if may_fork:
+                collector.freeze()
         offloader = stack.enter_context(closing(Offloader(model, may_fork)))
         controller: OwnController | RemoteConfig
         if address := settings.controller_address:

@@ -81,8 +81,8 @@ class BlockTables:
 
 def _extent(chunks: Chunks) -> tuple[int, int]:
     """The rows and the width of the smallest tables that hold `chunks`."""
-    longest_context = int((chunks.positions + chunks.lengths).max(initial=0))
-    return int(chunks.table_rows.max(initial=0)) + 1, blocks_for(longest_context)
+    ends, rows = (chunks.positions + chunks.lengths).tolist(), chunks.table_rows.tolist()
+    return max(rows, default=0) + 1, blocks_for(max(ends, default=0))
 
 
 def _power_of_two(at_least: int) -> int:

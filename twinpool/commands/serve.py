@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from engine import collector
 from twinpool.commands.command_line import FOR_PORTS, SettingsCommand, settings_from
 
 
@@ -14,10 +15,12 @@ from twinpool.commands.command_line import FOR_PORTS, SettingsCommand, settings_
 def serve(model_argument: str | None, **options: Any) -> None:
     """Serve MODEL, a hub name or a folder, behind an OpenAI-compatible API."""
     settings = settings_from(options, model_argument)
-    if settings.has_keeper:
-        from twinpool.processes.keeper import run
-    else:
-        from twinpool.server import run
+    with collector.paused():
+        if settings.has_keeper:
+            from twinpool.processes.keeper import run
+        else:
+            from twinpool.server import run
+        collector.freeze()
 
     run(settings)
 

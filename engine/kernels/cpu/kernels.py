@@ -10,6 +10,7 @@ import torch  # isort: skip
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from weakref import WeakKeyDictionary
 
 import numba
 import numpy as np
@@ -54,6 +55,7 @@ class CpuKernels(ReferenceKernels):
         numba.set_num_threads(self.threads)
         self._arena = host.allocate(0)
         self._graphs: dict[tuple[Layer, ...], Graph | None] = {}
+        self._kv_arrays = WeakKeyDictionary[KVCache, tuple[Array, Array]]()
         self._recording: list[Call] | None = None  # While it is set, calls are noted and not run.
         self._rows_by_slot = _NO_ADAPTERS
 
@@ -68,14 +70,16 @@ class CpuKernels(ReferenceKernels):
         """A token's row is gathered from the output layer's panels."""
         stored = self._stored(weight)
         packed = self._packed(FloatWeight(stored), None, norm, gated=False, lora_stack=None)
-        panels = torch.from_numpy(packed.panels.view(np.uint8)).view(stored.dtype)
-        lanes = torch.arange(PANEL_WIDTH)
+        lanes = np.arange(PANEL_WIDTH)
         if packed.panels.dtype == formats.BFLOAT16_PAIRS:
-            lanes = lanes.view(-1, 2).T.flatten()
-        by_lane = panels.view(*panels.shape[:2], PANEL_WIDTH, -1)  # The last is 2 for `BFLOAT16_TERMS`.
+            lanes = lanes.reshape(-1, 2).T.ravel()
+        # [panels, inputs, lanes, 1], or with half the inputs and 2 for `BFLOAT16_TERMS`.
+        by_lane = packed.panels.view(f"i{stored.itemsize}").reshape(*packed.panels.shape[:2], PANEL_WIDTH, -1)
+        dtype = stored.dtype
 
         def look_up(token_ids: torch.Tensor) -> torch.Tensor:
-            return by_lane[token_ids // PANEL_WIDTH, :, lanes[token_ids % PANEL_WIDTH]].flatten(1)
+            panel, column = np.divmod(token_ids.numpy(), PANEL_WIDTH)
+            return torch.from_numpy(by_lane[panel, :, lanes[column]].reshape(len(panel), -1)).view(dtype)
 
         return look_up, self._product(packed, len(weight), STORE)
 
@@ -140,15 +144,13 @@ class CpuKernels(ReferenceKernels):
         cache: KVCache,
         replayable: bool = True,
     ) -> None:
-        keys, values = self.attention.layout.views(cache.storage)
         chunks, spec = metadata.chunks.as_lists(), cache.spec
         step = (
             rope.numpy(),
             metadata.slots.contiguous().numpy(),
             metadata.block_tables.contiguous().numpy(),
             attention.split_into_tasks(chunks),
-            _bits(keys.mT),
-            _bits(values),
+            *self._keys_and_values(cache),
             matmul.scratch(*attention.partials_shape(chunks, spec.heads, spec.kv_heads, spec.head_dim)),
         )
 
@@ -186,6 +188,12 @@ class CpuKernels(ReferenceKernels):
         else:
             for layer in layers:
                 layer(hidden, attend)
+
+    def _keys_and_values(self, cache: KVCache) -> tuple[Array, Array]:
+        if cache not in self._kv_arrays:
+            keys, values = self.attention.layout.views(cache.storage)
+            self._kv_arrays[cache] = _bits(keys.mT), _bits(values)
+        return self._kv_arrays[cache]
 
     def _graph(self, layers: tuple[Layer, ...], hidden: torch.Tensor, attend: Attention) -> Graph | None:
         if layers not in self._graphs:
