@@ -50,7 +50,7 @@ def run_worker(config: WorkerConfig) -> NoReturn:
     if path := os.environ.get("TWINPOOL_DRAIN_FILE"):
         threading.Thread(target=_drain_when_written, args=(path, network), name="drain", daemon=True).start()
     try:
-        with collector.paused(), reporting_progress(config.model.name, lambda: network.send([Starting()])):
+        with collector.paused(), reporting_progress(config.model, lambda: network.send([Starting()])):
             network.send([Starting("importing torch")])
             from cluster.worker.setup import build_worker, prepare_rank  # It takes seconds.
 

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from engine.errors import SetupError
+from tests.end_to_end.test_parallel import ALL_SHAPES
 from tests.support.models import Oracle, save_tiny, save_with_draft
 from tests.support.server import Server
 from twinpool.serving.model import describe_model
@@ -32,6 +33,16 @@ def test_drafting_goes_on_after_a_hand_off_and_after_its_worker_dies(tmp_path):
         assert 0 < accepted_before < server.metrics()[ACCEPTED]
         assert len(token_ids) == 400
         Oracle(main).check_greedy(range(3, 60), token_ids, logprobs)
+
+
+@ALL_SHAPES
+def test_the_leader_of_two_ranks_drafts_for_both(tmp_path):
+    main, draft = save_with_draft(tmp_path, layers=24, intermediate_size=12_000)
+    with Server(main, "--speculative-model", draft, "--itl-slo-ms", 5000, "-tp", 2) as server:
+        server.wait_until_ready()
+        (choice,) = server.complete(list(range(3, 60)), 100).choices
+        assert server.metrics()[ACCEPTED] > 0
+        Oracle(main).check_greedy(range(3, 60), choice.token_ids, choice.logprobs.token_logprobs)
 
 
 def test_a_draft_model_with_another_tokenizer_is_refused(smol_folder, tmp_path):

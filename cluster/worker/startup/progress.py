@@ -13,6 +13,7 @@ import psutil
 from huggingface_hub import constants
 
 from cluster.protocol.messages import Event
+from cluster.protocol.worker_config import ModelSource
 
 SendEvents = Callable[[list[Event]], None]  # To the router.
 
@@ -21,9 +22,9 @@ _LEAST_MEMORY_CHANGE_BYTES = 1 << 20  # The threads of a hung process still allo
 
 
 class StartProgress:
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: ModelSource) -> None:
         # Any process's writes count, since one worker on a node downloads while the others wait for it.
-        self._downloads = Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}", "blobs")
+        self._downloads = [_download_folder(each) for each in (model, model.draft) if each]
         self._memory_bytes = psutil.Process().memory_info().rss
         self._written_ns = self._last_write_ns()
 
@@ -39,13 +40,20 @@ class StartProgress:
         return True
 
     def _last_write_ns(self) -> int:
-        with suppress(OSError):  # Nothing is downloaded, or a file has just been renamed.
-            return max((path.stat().st_mtime_ns for path in self._downloads.iterdir()), default=0)
-        return 0
+        last_ns = 0
+        for folder in self._downloads:
+            with suppress(OSError):  # Nothing is downloaded, or a file has just been renamed.
+                last_ns = max([last_ns, *(path.stat().st_mtime_ns for path in folder.iterdir())])
+        return last_ns
+
+
+def _download_folder(model: ModelSource) -> Path:
+    cache = Path(model.download_dir or constants.HF_HUB_CACHE).expanduser()
+    return cache / f"models--{model.name.replace('/', '--')}" / "blobs"
 
 
 @contextmanager
-def reporting_progress(model: str, report: Callable[[], None]) -> Iterator[None]:
+def reporting_progress(model: ModelSource, report: Callable[[], None]) -> Iterator[None]:
     """Calls `report`, from a thread of its own, whenever the start has advanced."""
     progress = StartProgress(model)
     ended = threading.Event()
