@@ -134,7 +134,7 @@ def _multiply(
             panels, coding, words, affine = matmul.at_address(weights[blocks[block, 0]], panels_like, out)
             target = (out, affine, ending, simd.array_at(0, (0, 0), out), out.shape[1])
             own = range(group * PANELS_PER_TASK, (group + 1) * PANELS_PER_TASK)
-            run_task(panels, coding, words, own, x, start, stop, target)
+            run_task(panels, coding, words, own, x, start, stop, target, 0)
 
 
 @routine

@@ -102,6 +102,18 @@ class Graph:
 
 
 @routine
+def _next_share(
+    thread: team.TeamThread, weights: Array, index: int, weight_like: Array, hidden: Array
+) -> int:
+    """Where the thread begins to read in the first product after call `index`, or 0."""
+    for later in range(index + 1, len(weights)):
+        if weights[later, 0]:
+            panels, _, words, _ = matmul.at_address(weights[later], weight_like, hidden)
+            return matmul.share_address(thread, panels, words, len(hidden))
+    return 0
+
+
+@routine
 def _run_calls(
     thread: team.TeamThread,
     scratch: attention.Scratch,
@@ -125,11 +137,9 @@ def _run_calls(
             description = simd.array_at(call.experts, (1,), weights)
             experts.add_experts(thread, description, call.eps, hidden, experts_room, weight_like, staged_like)
             continue
+        next_share = _next_share(thread, weights, index, weight_like, hidden)
         if not weights[index, 0]:
-            panels, _, words, _ = matmul.at_address(
-                weights[min(index + 1, len(calls) - 1)], weight_like, hidden
-            )
-            matmul.expect(thread, panels, words, rows)
+            team.fetch_when_idle(thread, next_share)
             norms = simd.array_at(call.norm, (2 * (call.norm != 0), step[4].shape[3]), hidden)
             sinks = simd.array_at(call.sinks, (call.outputs // step[4].shape[3] * (call.sinks != 0),), hidden)
             weighing = (call.window, call.scale, call.soft_cap, sinks, call.key_scale, call.value_scale)
@@ -144,7 +154,7 @@ def _run_calls(
         lora_stack = simd.array_at(call.lora_stack, (int(call.lora_stack != 0),), adapters)
         matmul.multiply(
             thread, x, staged, panels, coding, words, affine, norm, call.eps, lora_stack, adapters, room,
-            out, call.ending,
+            out, call.ending, next_share,
         )  # fmt: skip
 
 

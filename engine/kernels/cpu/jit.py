@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+from llvmlite.binding import Linkage
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 from numba.core.registry import cpu_target
@@ -21,10 +22,27 @@ class _UnoptimizedLibrary(JITCodeLibrary):
         pass
 
 
+class _SelfContainedLibrary(JITCodeLibrary):
+    """Keeps its copies of the parts private, or the linker would call their unoptimised originals."""
+
+    def _optimize_final_module(self) -> None:
+        for function in self._final_module.functions:
+            if function.linkage == Linkage.linkonce_odr:
+                function.linkage = Linkage.internal
+        super()._optimize_final_module()
+
+
 class _PartCompiler(Compiler):
+    library_class: type[JITCodeLibrary] = _UnoptimizedLibrary
+
     def define_pipelines(self) -> Any:
-        self.state.library = _UnoptimizedLibrary(self.state.targetctx.codegen(), "part")
+        self.state.library = self.library_class(self.state.targetctx.codegen(), self.library_class.__name__)
+        self.state.library.enable_object_caching()
         return super().define_pipelines()
+
+
+class _KernelCompiler(_PartCompiler):
+    library_class = _SelfContainedLibrary
 
 
 def part(function: _Function, **options: bool) -> _Function:
@@ -41,7 +59,9 @@ def prepare() -> None:
 def kernel(function: _Function) -> _Function:
     """An entry point. It releases the GIL, may use `prange`, and is cached on disk."""
     parallel = "prange" in function.__code__.co_names
-    compiled = numba.njit(function, nogil=True, parallel=parallel, error_model="numpy")
+    compiled = numba.njit(
+        function, nogil=True, parallel=parallel, error_model="numpy", pipeline_class=_KernelCompiler
+    )
     compiled._cache = CodeCache(f"{function.__module__}.{function.__qualname__}")
     return cast(_Function, compiled)
 

@@ -81,13 +81,12 @@ def block_rows(inputs: int) -> int:
 
 
 @routine
-def expect(thread: team.TeamThread, weight: Array, words: Array, rows: int) -> None:
-    """Has the thread fetch the start of its share of a weight, whenever it must wait."""
+def share_address(thread: team.TeamThread, weight: Array, words: Array, rows: int) -> int:
+    """Where the thread begins to read a weight."""
     first = team.first_task(thread, len(weight) // PANELS_PER_TASK) * PANELS_PER_TASK
     if words.size and rows <= compact.MOST_ROWS:
-        team.fetch_when_idle(thread, simd.address(words) + 4 * first * compact.panel_words(weight.shape[1]))
-    else:
-        team.fetch_when_idle(thread, simd.address(weight) + first * weight.strides[0])
+        return int(simd.address(words) + 4 * first * compact.panel_words(weight.shape[1]))
+    return int(simd.address(weight) + first * weight.strides[0])
 
 
 @routine
@@ -106,9 +105,10 @@ def multiply(
     room: Array,  # [rows, at least `lora.room_for_a_row`]
     out: Array,  # [rows, outputs]
     ending: int,
+    next_share: int,  # `share_address` of the weight after this one, or 0.
 ) -> None:
     rows = len(x)
-    expect(thread, weight, words, rows)
+    team.fetch_when_idle(thread, share_address(thread, weight, words, rows))
     stagings = -(-rows // TILE_ROWS) if simd.address(staged) != simd.address(x) else 0
     while team.take(thread, stagings, team.size(thread)):
         task = team.taken(thread)
@@ -129,9 +129,9 @@ def multiply(
             block * tiles // blocks * TILE_ROWS,
             min(rows, (block + 1) * tiles // blocks * TILE_ROWS),
         )
-        run_task(
-            weight, coding, words, range(group * at_once, (group + 1) * at_once), staged, start, stop, target
-        )
+        following = 0 if team.has_more_of_its_own(thread, blocks * groups) else next_share
+        panels = range(group * at_once, (group + 1) * at_once)
+        run_task(weight, coding, words, panels, staged, start, stop, target, following)
 
 
 @team_kernel
@@ -143,7 +143,7 @@ def matmul(x: Array, weight: Weight, adapters: Array, out: Array, ending: int, t
     as_it_is = not weight.norm.size and staging.for_panels(x, weight.panels).dtype == x.dtype
     staged = x if as_it_is else staging.for_panels(scratch(*x.shape), weight.panels)
     room = scratch(len(x), lora.room_for_a_row(weight.lora_stack, x.shape[1])) if adapters.size else x
-    _matmul(threads, x, staged, *weight, adapters, room, out, ending)
+    _matmul(threads, x, staged, *weight, adapters, room, out, ending, 0)
 
 
 def scratch(*shape: int) -> Array:

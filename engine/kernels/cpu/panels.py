@@ -161,12 +161,13 @@ def _compact_tile(sums: Tile, x: Array, words: Array, row: int, panel: int, raw:
 
 
 @routine
-def _compact_row(x: Array, words: Array, target: Target, row: int, panel: int) -> None:
+def _compact_row(x: Array, words: Array, target: Target, row: int, panel: int, following: int) -> None:
     """As `_single_row`. Decoding slows the loads down, so here it pays to ask for the next four panels."""
     inputs = x.shape[1]
     step = compact.panel_words(inputs)
     start = panel * step
-    at, ahead = start + compact.WORDS, 4 * (start + 4 * step)
+    at = start + compact.WORDS
+    ahead = following - simd.address(words) if following else 4 * (start + 4 * step)
     a = b = c = d = simd.zero_tile(1, PANEL_WIDTH)
     for source in range(row * inputs, (row + 1) * inputs, compact.GROUP_INPUTS):
         for index in range(4):
@@ -182,8 +183,9 @@ def _compact_row(x: Array, words: Array, target: Target, row: int, panel: int) -
 
 @inlined
 def _plain_task(
-    weight: Array, coding: int, words: Array, panels: range, x: Array, start: int, stop: int, target: Target
-) -> None:
+    weight: Array, coding: int, words: Array, panels: range, x: Array, start: int, stop: int, target: Target,
+    following: int,
+) -> None:  # fmt: skip
     if stop - start == 1 and len(panels) == 4:
         _single_row(x, weight, target, start, panels.start)
         return
@@ -193,13 +195,14 @@ def _plain_task(
 
 @routine
 def _bfloat16_task(
-    weight: Array, coding: int, words: Array, panels: range, x: Array, start: int, stop: int, target: Target
-) -> None:
+    weight: Array, coding: int, words: Array, panels: range, x: Array, start: int, stop: int, target: Target,
+    following: int,
+) -> None:  # fmt: skip
     rows = stop - start
     if rows > compact.MOST_ROWS or not words.size:
-        _plain_task(weight, coding, words, panels, x, start, stop, target)
+        _plain_task(weight, coding, words, panels, x, start, stop, target, following)
     elif rows == 1 and len(panels) == 4:
-        _compact_row(x, words, target, start, panels.start)
+        _compact_row(x, words, target, start, panels.start, following)
     else:
         raw = simd.array_at(simd.on_stack(_TILE_SUMS), (1,), x)
         for panel in panels:
@@ -216,8 +219,9 @@ def _bfloat16_task(
 
 @routine
 def _quantized_task(
-    weight: Array, coding: int, words: Array, panels: range, x: Array, start: int, stop: int, target: Target
-) -> None:
+    weight: Array, coding: int, words: Array, panels: range, x: Array, start: int, stop: int, target: Target,
+    following: int,
+) -> None:  # fmt: skip
     sums, like = simd.array_at(simd.on_stack(_QUANTIZED_SUMS), (1,), x), simd.broadcast(0.0, PANEL_WIDTH)
     for begin in range(start, stop, quantized.MOST_ROWS):
         end = min(begin + quantized.MOST_ROWS, stop)
@@ -229,7 +233,10 @@ def _quantized_task(
 
 
 def run_task(weight: Array, *args: object) -> None:
-    """Rows `start:stop` times some panels: one of the three above, chosen at compile time."""
+    """Rows `start:stop` times some panels: one of the three above, chosen at compile time.
+
+    `following` is the address that the thread will read next, or 0 if that is the panels after these.
+    """
 
 
 @overload(run_task, jit_options={"_nrt": False})

@@ -57,6 +57,13 @@ def first_task(thread: TeamThread, tasks: int) -> int:
 
 
 @routine
+def has_more_of_its_own(thread: TeamThread, tasks: int) -> bool:
+    """Whether the task that it took is followed by another of its share, where each thread has one."""
+    own = thread[1]
+    return bool(not own[_SHARES_LEFT_BEHIND] and own[_TAKEN] + 1 < (own[_RANK] + 1) * tasks // size(thread))
+
+
+@routine
 def fetch_when_idle(thread: TeamThread, address: int) -> None:
     """Names the memory that this thread will read next."""
     if thread[1][_WANTED] != address:
