@@ -3,9 +3,10 @@ import resource
 import numba
 import numpy as np
 import pytest
+from llvmlite.binding import Linkage
 
 from engine.kernels.cpu import code_cache
-from engine.kernels.cpu.jit import kernel
+from engine.kernels.cpu.jit import kernel, routine
 
 
 def first_doubled(values):
@@ -60,3 +61,14 @@ def test_code_is_kept_for_each_signature_and_version_of_numba(folder, monkeypatc
     ]
     monkeypatch.setattr(numba, "__version__", "another")
     assert cache_hits() == 0
+
+
+def test_a_new_kernel_has_no_symbol_that_could_resolve_to_an_unoptimised_part(folder):
+    part = routine(first_doubled)
+    compiled = kernel(lambda values: part(values) + 1)
+    assert compiled(np.array([21])) == 43
+    (result,) = compiled.overloads.values()
+    exported = [
+        each.name for each in result.library.get_defined_functions() if each.linkage != Linkage.internal
+    ]
+    assert exported and not any("first_doubled" in name for name in exported)
