@@ -28,7 +28,8 @@ class _SelfContainedLibrary(JITCodeLibrary):
     def _optimize_final_module(self) -> None:
         for function in self._final_module.functions:
             if function.linkage == Linkage.linkonce_odr:
-                function.linkage = Linkage.internal
+                # An internal one would keep its symbol, and other code would call it by the wrong convention.
+                function.linkage = Linkage.private
         super()._optimize_final_module()
 
 

@@ -69,6 +69,6 @@ def test_a_new_kernel_has_no_symbol_that_could_resolve_to_an_unoptimised_part(fo
     assert compiled(np.array([21])) == 43
     (result,) = compiled.overloads.values()
     exported = [
-        each.name for each in result.library.get_defined_functions() if each.linkage != Linkage.internal
+        each.name for each in result.library.get_defined_functions() if each.linkage != Linkage.private
     ]
     assert exported and not any("first_doubled" in name for name in exported)
