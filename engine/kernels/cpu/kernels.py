@@ -75,11 +75,11 @@ class CpuKernels(ReferenceKernels):
             lanes = lanes.reshape(-1, 2).T.ravel()
         # [panels, inputs, lanes, 1], or with half the inputs and 2 for `BFLOAT16_TERMS`.
         by_lane = packed.panels.view(f"i{stored.itemsize}").reshape(*packed.panels.shape[:2], PANEL_WIDTH, -1)
-        dtype = stored.dtype
+        dtype, width = stored.dtype, stored.shape[1]
 
         def look_up(token_ids: torch.Tensor) -> torch.Tensor:
             panel, column = np.divmod(token_ids.numpy(), PANEL_WIDTH)
-            return torch.from_numpy(by_lane[panel, :, lanes[column]].reshape(len(panel), -1)).view(dtype)
+            return torch.from_numpy(by_lane[panel, :, lanes[column]].reshape(-1, width)).view(dtype)
 
         return look_up, self._product(packed, len(weight), STORE)
 
